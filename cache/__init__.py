@@ -1,0 +1,1 @@
+"""A generic Kubernetes informer: credentials, requests, list and watch, store."""

@@ -1,0 +1,115 @@
+"""What the KAI Scheduler needs of a launcher: GPU shares that it accepts, and gang settings."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import Struct
+
+from controller.launcher.claims import NVIDIA_GPU, resource_maps
+from controller.launcher.hashing import all_containers, owner_reference
+from controller.model import names
+from controller.model.configs import Config
+from controller.model.fields import InvalidError, Json, invalid
+from controller.model.groups import group_name
+from controller.model.names import Key
+
+DEFAULT_SCHEDULER = "kai-scheduler"
+SKIP_GROUPER = "kai.scheduler/skip-podgrouper"
+
+_QUEUE = "kai.scheduler/queue"
+_NODE_POOL = "kai.scheduler/node-pool"
+_PREEMPTIBILITY = "kai.scheduler/preemptibility"
+_PREEMPTIBILITIES = ("preemptible", "non-preemptible")
+_ANNOTATIONS = "spec.podTemplate.metadata.annotations"
+_POSITIVE_INTEGER = re.compile(r"0*[1-9][0-9]{0,17}")
+_SHARES = {
+    "gpu-fraction": (re.compile(r"0*\.0*[1-9][0-9]*"), 'a decimal between 0 and 1, such as "0.5"'),
+    "gpu-memory": (_POSITIVE_INTEGER, 'a positive number of MiB, such as "4096"'),
+    "gpu-fraction-num-devices": (_POSITIVE_INTEGER, "a positive whole number"),
+}
+
+
+class Gang(Struct, frozen=True):
+    """What all PodGroups of a config have in common."""
+
+    spec: Mapping[str, str | None]
+    node_pool: str | None
+    owner: Json
+    fingerprint: str
+
+
+def prepare_share(pod: Json) -> list[str]:
+    """Checks a GPU share on the template and makes the Pod admissible. Returns warnings."""
+    annotations = pod["metadata"]["annotations"]
+    present = [name for name in _SHARES if name in annotations]
+    if not present:
+        return []
+    for name in present:
+        pattern, expected = _SHARES[name]
+        if not pattern.fullmatch(annotations[name]):
+            raise invalid(f"{_ANNOTATIONS}[{name}]", annotations[name], f"is not {expected}")
+    if ("gpu-fraction" in present) == ("gpu-memory" in present):
+        raise InvalidError(f"{_ANNOTATIONS}: KAI takes exactly one of gpu-fraction and gpu-memory")
+    for container in all_containers(pod["spec"]):
+        for amounts in resource_maps(container):
+            # KAI refuses a share beside this key, even at zero.
+            amounts.pop(NVIDIA_GPU, None)
+    annotations["gpu-fraction-container-name"] = names.INFERENCE_CONTAINER
+    return [
+        f"the template has {present[0]}, so the GPU is charged twice, to the launcher and to its "
+        "requester; shares belong on requesters"
+    ]
+
+
+def gang_of(config: Config, pod: Json, scheduler: str) -> Gang | None:
+    switch = config.meta.annotations.get(names.GANG, "false")
+    if switch not in ("true", "false"):
+        raise invalid(f"metadata.annotations[{names.GANG}]", switch, 'is not "true" or "false"')
+    if switch == "false":
+        return None
+    if (given := pod["spec"].get("schedulerName", "")) != scheduler:
+        problem = f'cannot run a gang; {names.GANG} needs "{scheduler}"'
+        raise invalid("spec.podTemplate.spec.schedulerName", given, problem)
+
+    labels = pod["metadata"]["labels"]
+    preemptibility = labels.get(_PREEMPTIBILITY)
+    if preemptibility not in (None, *_PREEMPTIBILITIES):
+        path = f"spec.podTemplate.metadata.labels[{_PREEMPTIBILITY}]"
+        raise invalid(path, preemptibility, f"is not {' or '.join(_PREEMPTIBILITIES)}")
+    priority = labels.get("priorityClassName") or pod["spec"].get("priorityClassName")
+    spec = {
+        "queue": labels.get(_QUEUE) or "default-queue",
+        "priorityClassName": priority or "train",
+        "preemptibility": preemptibility,
+        # KAI would otherwise delete every member of a short gang, bound launchers included.
+        "stalenessGracePeriod": "-1s",
+    }
+    shared = (spec, labels.get(_NODE_POOL), owner_reference(config))
+    return Gang(*shared, hashlib.sha256(msgspec.json.encode(shared)).hexdigest()[:16])
+
+
+def pod_group(gang: Gang, key: Key, min_member: int, *, as_patch: bool = False) -> Json:
+    """In a merge patch a null removes its field. In a new object it is left out."""
+
+    def fields(values: Mapping[str, object]) -> Json:
+        return {name: value for name, value in values.items() if as_patch or value is not None}
+
+    labels = {
+        names.MANAGED_BY: names.PROGRAM,
+        names.CONFIG_NAME: key.config,
+        names.NODE_NAME: names.node_label(key.node),
+        _NODE_POOL: gang.node_pool,
+    }
+    return {
+        "apiVersion": "scheduling.run.ai/v2alpha2",
+        "kind": "PodGroup",
+        "metadata": {
+            "name": group_name(key),
+            "labels": fields(labels),
+            "annotations": {names.FULL_NODE_NAME: key.node, names.GANG_SETTINGS: gang.fingerprint},
+            "ownerReferences": [gang.owner],
+        },
+        "spec": fields({**gang.spec, "minMember": min_member}),
+    }

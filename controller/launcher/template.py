@@ -1,0 +1,98 @@
+"""A LauncherConfig's Pod, built once per revision and then specialised to each node."""
+
+import msgspec
+from msgspec import Struct
+
+from controller.launcher import hashing, kai
+from controller.launcher.claims import release_claims
+from controller.launcher.fixed_parts import add_fixed_parts
+from controller.model import names
+from controller.model.accelerators import Accelerators
+from controller.model.configs import Config
+from controller.model.fields import InvalidError, Json
+from controller.model.groups import group_name
+from controller.model.names import Key
+from controller.model.nodes import Toleration
+
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+class Template(Struct, frozen=True):
+    hash: str
+    pod: Json
+    """Shared by every Pod built from it, so it is never changed."""
+    gang: kai.Gang | None = None
+    warnings: tuple[str, ...] = ()
+
+
+def build_template(
+    config: Config, accelerators: Accelerators, kai_scheduler: str = kai.DEFAULT_SCHEDULER
+) -> Template:
+    if config.error:
+        raise InvalidError(config.error)
+    pod = hashing.canonical_pod(config)
+    digest = hashing.template_hash(pod)
+
+    # The hash is taken. Nothing below can alter it.
+    spec = pod["spec"]
+    index = hashing.index_of(spec.get("containers", []), names.INFERENCE_CONTAINER)
+    if index is None:
+        raise InvalidError(
+            f'spec.podTemplate.spec.containers: none is named "{names.INFERENCE_CONTAINER}"'
+        )
+    server = spec["containers"][index]
+    pod["metadata"].setdefault("annotations", {})[names.TEMPLATE_HASH] = digest
+    add_fixed_parts(spec, server)
+    # The share goes second: it removes a key that the first step adds.
+    warnings = (*release_claims(spec, server, accelerators), *kai.prepare_share(pod))
+    gang = kai.gang_of(config, pod, kai_scheduler)
+    return Template(digest, hashing.encode_pod(pod), gang, warnings)
+
+
+def launcher_pod(template: Template, node: str, hostname: str | None, name: str = "") -> Json:
+    """`hostname` is the node's hostname label, if it has one."""
+    metadata, spec = dict(template.pod["metadata"]), dict(template.pod["spec"])
+    label = names.node_label(node)
+    metadata["labels"] = metadata["labels"] | {names.NODE_NAME: label}
+    notes = metadata["annotations"] = dict(metadata["annotations"])
+    notes[names.CONFIG_HASH] = hashing.config_hash(template.hash, node)
+    if label != node:
+        notes[names.FULL_NODE_NAME] = node
+    if template.gang:
+        notes[names.POD_GROUP] = group_name(Key("", node, metadata["labels"][names.CONFIG_NAME]))
+        notes[kai.SKIP_GROUPER] = "true"
+    if name:
+        metadata["name"] = name
+
+    selector = dict(spec.pop("nodeSelector", {}))
+    selector.pop(names.HOSTNAME, None)
+    if hostname is not None:
+        selector[names.HOSTNAME] = hostname
+    if selector:
+        spec["nodeSelector"] = selector
+    if hostname != node:
+        spec["affinity"] = _pinned(spec.get("affinity", {}), node)
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec, "status": {}}
+
+
+def hostname_warning(node: str, hostname: str | None) -> str:
+    if hostname == node:
+        return ""
+    has = "no hostname label" if hostname is None else f"the hostname label {hostname}"
+    return (
+        f"node {node} has {has}: our launchers are pinned to it by name, but those that "
+        "FMA's binder creates will not schedule there"
+    )
+
+
+def tolerations_of(pod: Json) -> tuple[Toleration, ...]:
+    return msgspec.convert(pod["spec"].get("tolerations", ()), tuple[Toleration, ...])
+
+
+def _pinned(affinity: Json, node: str) -> Json:
+    """Terms are ORed, so the node's name goes into each of them."""
+    pin = {"key": "metadata.name", "operator": "In", "values": [node]}
+    node_affinity = affinity.get("nodeAffinity", {})
+    terms = node_affinity.get(_REQUIRED, {}).get("nodeSelectorTerms") or [{}]
+    pinned = [term | {"matchFields": [*term.get("matchFields", ()), pin]} for term in terms]
+    return affinity | {"nodeAffinity": node_affinity | {_REQUIRED: {"nodeSelectorTerms": pinned}}}

@@ -1,0 +1,1 @@
+"""Slim frozen records and their decoders. No I/O."""

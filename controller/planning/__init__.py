@@ -1,0 +1,1 @@
+"""Indexes and decisions. No I/O: the time is always an argument."""

@@ -1,0 +1,1 @@
+"""The running controller: everything that waits, writes, logs or measures."""
