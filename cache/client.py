@@ -1,0 +1,192 @@
+"""Bounded, checked requests over kubernetes-asyncio's transport. Bodies stay as bytes."""
+
+import ssl
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import NamedTuple, Self
+
+import aiohttp
+import anyio
+import msgspec
+from aiohttp.abc import AbstractStreamWriter
+from kubernetes_asyncio.client.rest import RESTClientObject
+
+from cache.credentials import Credentials, CredentialsError
+from cache.errors import ApiError
+
+JSON = "application/json"
+MERGE_PATCH = "application/merge-patch+json"
+
+Query = Mapping[str, str]
+Observer = Callable[[str, int, float], None]
+"""Told each request's method, HTTP status (0 for none) and seconds."""
+
+_CONNECT_SECONDS = 5.0
+_TRANSPORT_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
+
+
+class _GuardedBody(aiohttp.BytesPayload):
+    """Calls the guard as the bytes go to the socket, after every wait for a connection."""
+
+    def __init__(self, body: bytes, guard: Callable[[], None]) -> None:
+        super().__init__(body)
+        self._guard = guard
+
+    async def write_with_length(
+        self, writer: AbstractStreamWriter, content_length: int | None
+    ) -> None:
+        self._guard()
+        await super().write_with_length(writer, content_length)
+
+
+class _Request(NamedTuple):
+    method: str
+    path: str
+    data: bytes | _GuardedBody | None
+    query: Query | None
+    headers: Query | None
+    timeout: float
+
+
+class Client:
+    def __init__(
+        self,
+        credentials: Credentials,
+        user_agent: str,
+        *,
+        timeout: float = 30.0,
+        observer: Observer | None = None,
+    ) -> None:
+        self.host = str(credentials.configuration.host)
+        self.timeout = timeout
+        self._credentials = credentials
+        self._user_agent = user_agent
+        self._observer = observer
+        self._certificates: tuple[bytes, ...] | None = None
+        self._transports: list[RESTClientObject] = []
+
+    async def __aenter__(self) -> Self:
+        self._transport()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with anyio.move_on_after(2, shield=True):
+            for transport in self._transports:
+                await transport.close()
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        query: Query | None = None,
+        headers: Query | None = None,
+        guard: Callable[[], None] | None = None,
+    ) -> bytes:
+        """If `guard` raises ConnectionError, the body is not sent."""
+        data: bytes | _GuardedBody | None = None
+        if body is not None:
+            encoded = msgspec.json.encode(body)
+            data = _GuardedBody(encoded, guard) if guard else encoded
+        try:
+            async with await self._open(
+                _Request(method, path, data, query, headers, self.timeout)
+            ) as response:
+                return await response.read()
+        except _TRANSPORT_ERRORS as error:
+            raise self._no_reply(error) from None
+
+    @asynccontextmanager
+    async def stream(
+        self, path: str, query: Query, timeout: float
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """The lines of a long reply. One that ends mid-line is an error."""
+        try:
+            async with await self._open(_Request("GET", path, None, query, None, timeout)) as reply:
+                yield _lines(reply)
+        except _TRANSPORT_ERRORS as error:
+            raise self._no_reply(error) from None
+
+    async def _open(self, request: _Request) -> aiohttp.ClientResponse:
+        credentials = self._credentials
+        if credentials.due:
+            await credentials.refresh(credentials.generation)
+        refreshed = False
+        while True:
+            generation = credentials.generation
+            response = await self._send(request)
+            if 200 <= response.status < 300:
+                return response
+            async with response:
+                error = ApiError.from_reply(
+                    await response.read(), response.status, response.headers.get("Retry-After", "")
+                )
+            if error.status != 401 or refreshed:
+                raise error
+            await credentials.refresh(generation)
+            refreshed = True
+
+    async def _send(self, request: _Request) -> aiohttp.ClientResponse:
+        headers = {
+            "Accept": JSON,
+            # Compressing a large list costs the server more time than sending it.
+            "Accept-Encoding": "identity",
+            "Content-Type": MERGE_PATCH if request.method == "PATCH" else JSON,
+            "User-Agent": self._user_agent,
+            **(request.headers or {}),
+        }
+        if self._credentials.authorization:
+            headers["Authorization"] = self._credentials.authorization
+        transport = self._transport()
+        started, status = time.monotonic(), 0
+        try:
+            # The transport's own `request` encodes the body itself, leaving no place for a guard.
+            response = await transport.pool_manager.request(
+                request.method,
+                self.host + request.path,
+                params=request.query,
+                headers=headers,
+                data=request.data,
+                timeout=aiohttp.ClientTimeout(request.timeout, sock_connect=_CONNECT_SECONDS),
+                proxy=transport.proxy,
+                server_hostname=transport.server_hostname,
+                allow_redirects=False,
+            )
+            status = response.status
+            return response
+        finally:
+            if self._observer:
+                self._observer(request.method, status, time.monotonic() - started)
+
+    def _transport(self) -> RESTClientObject:
+        """Earlier transports stay open, as watches may still be using them."""
+        if self._certificates != self._credentials.certificates:
+            try:
+                # Callers bound their own concurrency. A pool limit would queue them behind watches.
+                transport = RESTClientObject(self._credentials.configuration, maxsize=0)
+                self._transports.append(transport)
+            except (ssl.SSLError, OSError) as error:
+                if not self._transports:
+                    raise CredentialsError(f"cannot use the certificates: {error}") from None
+            self._certificates = self._credentials.certificates
+        return self._transports[-1]
+
+    def _no_reply(self, error: Exception) -> ApiError:
+        if isinstance(error, TimeoutError):
+            return ApiError(0, f"no reply from {self.host} in time", "Timeout")
+        # The text of a response error can quote request headers.
+        detail = "" if isinstance(error, aiohttp.ClientResponseError) else str(error)
+        return ApiError(0, f"no reply from {self.host}: {detail or type(error).__name__}")
+
+
+async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    partial = b""
+    async for chunk in response.content.iter_any():
+        *lines, partial = (partial + chunk).split(b"\n")
+        for line in lines:
+            if line:
+                yield line
+    if partial:
+        raise ApiError(0, "the reply ended in the middle of a line")

@@ -1,0 +1,174 @@
+"""Keeps a store equal to the API server.
+
+LISTING ── whole list swapped in ──▶ WATCHING ──▶ (closed, cut or silent: watch again)
+   ▲                                    │
+   └──── version expired, or asked ─────┘
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import anyio
+
+from cache.client import Client, Query
+from cache.clock import Clock, doubling, jittered
+from cache.errors import ApiError
+from cache.protocol import identify, pages, read_event
+from cache.resources import Resource
+from cache.store import Store, store_name
+
+R = TypeVar("R")
+
+_FIRST_RETRY = 0.1
+# How much longer than the server we wait for a watch to end, before we call it silent.
+_SILENCE_FACTOR = 1.25
+
+
+@dataclass(frozen=True)
+class Scope:
+    resource: Resource
+    namespace: str = ""
+    selector: Query = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"{self.resource} in {self.namespace}" if self.namespace else str(self.resource)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    page_size: int = 500
+    watch_seconds: float = 60.0
+    longest_retry: float = 5.0
+
+
+class Informer(Generic[R]):
+    def __init__(
+        self,
+        client: Client,
+        scope: Scope,
+        store: Store[R],
+        *,
+        on_state: Callable[[], None] = lambda: None,
+        tuning: Tuning | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        self.scope = scope
+        self.store = store
+        self.tuning = tuning or Tuning()
+        self.complete = False
+        """Whether the store holds a whole list, with a watch following on from it."""
+        self.version = 0
+        """The store reflects every change up to this version."""
+        self.changed_version = 0
+        """The part of `version` that another replica is sure to reach, bookmarks aside."""
+        self.problem: ApiError | None = None
+        self.counts: Counter[str] = Counter()
+        self._client = client
+        self._on_state = on_state
+        self._clock = clock or Clock()
+        self.heard_at = self._clock.monotonic()
+        self._attempt: anyio.CancelScope | None = None
+        self._pause = asyncio.Event()
+
+    async def run(self) -> None:
+        failures = 0
+        while True:
+            self._pause = asyncio.Event()
+            started, retry_after = self._clock.monotonic(), 0.0
+            with anyio.CancelScope() as self._attempt:
+                try:
+                    if not self.complete:
+                        await self.list()
+                    await self._watch()
+                except ApiError as error:
+                    retry_after = error.retry_after
+                    self._note_failure(error)
+            # Even a clean end is paced when it comes at once, or a broken proxy would spin us.
+            lasted = self._clock.monotonic() - started >= 1.0
+            failures = 0 if lasted and not self.problem else failures + 1
+            if retry_after:
+                await self._clock.sleep(retry_after)
+            elif failures:
+                delay = doubling(failures, _FIRST_RETRY, self.tuning.longest_retry)
+                await self._clock.wait(self._pause, jittered(delay))
+
+    def relist(self) -> None:
+        """`complete` is next true for a list that began after this call."""
+        self._set_state(complete=False, problem=self.problem)
+        self._pause.set()
+        if self._attempt:
+            self._attempt.cancel()
+
+    async def list(self) -> None:
+        """Fills the store once. `run` does this itself."""
+        listed: dict[str, R] = {}
+        version = 0
+        async for page in pages(
+            self._client, self._path, self.scope.selector, self.tuning.page_size
+        ):
+            version = page.metadata.version
+            for item in page.items or ():
+                name = store_name(identify(item))
+                if (record := self.store.read(name, item)) is not None:
+                    listed[name] = record
+        await self.store.replace(listed)
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        self.version = self.changed_version = version
+        self.heard_at = self._clock.monotonic()
+        self.counts["lists"] += 1
+        self._set_state(complete=True, problem=self.problem)
+
+    async def _watch(self) -> None:
+        seconds = max(int(jittered(self.tuning.watch_seconds)), 1)
+        query = {
+            **self.scope.selector,
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": str(self.version),
+            "timeoutSeconds": str(seconds),
+        }
+        self.counts["watches"] += 1
+        opened = False
+        try:
+            async with self._client.stream(self._path, query, seconds * _SILENCE_FACTOR) as lines:
+                opened = True
+                self._set_state(complete=self.complete, problem=None)
+                async for line in lines:
+                    self._apply(line)
+            self.heard_at = self._clock.monotonic()
+        except ApiError as error:
+            # A watch that breaks is routine. It is a problem once we cannot open another.
+            if not opened or error.status:
+                raise
+
+    def _apply(self, line: bytes) -> None:
+        event = read_event(line)
+        identity = identify(event.object)
+        self.version = max(self.version, identity.resource_version)
+        self.heard_at = self._clock.monotonic()
+        if event.type == "BOOKMARK":
+            return
+        self.changed_version = self.version
+        self.counts["events"] += 1
+        name = store_name(identity)
+        deleted = event.type == "DELETED"
+        self.store.put(name, None if deleted else self.store.read(name, event.object))
+
+    def _note_failure(self, error: ApiError) -> None:
+        if error.expired:
+            self._set_state(complete=False, problem=self.problem)
+        else:
+            # After a 404 the kind may come back as a new CRD, with a history of its own.
+            self._set_state(complete=self.complete and error.status != 404, problem=error)
+
+    def _set_state(self, *, complete: bool, problem: ApiError | None) -> None:
+        if (complete, problem) != (self.complete, self.problem):
+            self.complete, self.problem = complete, problem
+            self._on_state()
+
+    @property
+    def _path(self) -> str:
+        return self.scope.resource.path(self.scope.namespace)
