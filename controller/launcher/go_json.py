@@ -16,7 +16,7 @@ _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def decode(value: object, go_type: str, path: str) -> Any:
-    """A checked copy, without null or unknown fields. Empty maps stay: Go can tell them from nil."""
+    """A checked copy, without null or unknown fields. Empty maps stay: in Go they are not nil."""
     go_type = go_type.removeprefix(POINTER)
     if go_type.startswith(LIST):
         element = go_type.removeprefix(LIST)
