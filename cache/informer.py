@@ -85,7 +85,7 @@ class Informer(Generic[R]):
                     await self._watch()
                 except ApiError as error:
                     retry_after = error.retry_after
-                    self._note_failure(error)
+                    self.note_failure(error)
             # Even a clean end is paced when it comes at once, or a broken proxy would spin us.
             lasted = self._clock.monotonic() - started >= 1.0
             failures = 0 if lasted and not self.problem else failures + 1
@@ -98,9 +98,13 @@ class Informer(Generic[R]):
     def relist(self) -> None:
         """`complete` is next true for a list that began after this call."""
         self._set_state(complete=False, problem=self.problem)
-        self._pause.set()
+        self.retry_now()
         if self._attempt:
             self._attempt.cancel()
+
+    def retry_now(self) -> None:
+        """Cuts short the pause after a failure."""
+        self._pause.set()
 
     async def list(self) -> None:
         """Fills the store once. `run` does this itself."""
@@ -157,7 +161,7 @@ class Informer(Generic[R]):
         deleted = event.type == "DELETED"
         self.store.put(name, None if deleted else self.store.read(name, event.object))
 
-    def _note_failure(self, error: ApiError) -> None:
+    def note_failure(self, error: ApiError) -> None:
         if error.expired:
             self._set_state(complete=False, problem=self.problem)
         else:

@@ -1,7 +1,7 @@
 """Paged lists and watch events. Objects are passed on undecoded, one by one."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
 import msgspec
@@ -10,6 +10,7 @@ from cache.client import Client, Query
 from cache.errors import ApiError
 
 T = TypeVar("T")
+E = TypeVar("E")
 
 
 class Identity(msgspec.Struct, rename="camel", gc=False):
@@ -47,11 +48,11 @@ _EVENT = msgspec.json.Decoder(Event)
 
 
 def identify(encoded: msgspec.Raw) -> Identity:
-    return _decode(_OBJECT, encoded).metadata
+    return read_reply(_OBJECT.decode, encoded).metadata
 
 
 def read_event(line: bytes) -> Event:
-    event = _decode(_EVENT, line)
+    event = read_reply(_EVENT.decode, line)
     if event.type == "ERROR":
         raise ApiError.from_reply(bytes(event.object))
     return event
@@ -61,7 +62,9 @@ async def pages(client: Client, path: str, query: Query, size: int) -> AsyncIter
     """A consistent list. If a token expires this raises, and all earlier pages are void."""
     paging = {"limit": str(size)}
     while True:
-        page = _decode(_PAGE, await client.request("GET", path, query={**query, **paging}))
+        page = read_reply(
+            _PAGE.decode, await client.request("GET", path, query={**query, **paging})
+        )
         yield page
         if not page.metadata.token:
             return
@@ -69,8 +72,9 @@ async def pages(client: Client, path: str, query: Query, size: int) -> AsyncIter
         await asyncio.sleep(0)
 
 
-def _decode(decoder: msgspec.json.Decoder[T], encoded: bytes | msgspec.Raw) -> T:
+def read_reply(decode: Callable[[E], T], encoded: E) -> T:
+    """A reply that cannot be read is as good as none: a write may or may not have been stored."""
     try:
-        return decoder.decode(encoded)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        return decode(encoded)
+    except (ValueError, msgspec.DecodeError) as error:
         raise ApiError(0, f"the API server's reply is unreadable: {error}") from None

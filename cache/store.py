@@ -34,14 +34,14 @@ class Store(Generic[R]):
     ) -> None:
         self.records: dict[str, R] = {}
         self.undecodable = 0
-        self._decode = decode
+        self.decode = decode
         self._on_change = on_change
 
     def read(self, name: str, encoded: msgspec.Raw) -> R | None:
         """The record for an object, without storing it."""
         old = self.records.get(name)
         try:
-            new = self._decode(encoded)
+            new = self.decode(encoded)
         except ValueError as error:
             # It still exists, so its last readable state is nearer the truth than a deletion.
             self.undecodable += 1

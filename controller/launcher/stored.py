@@ -4,6 +4,7 @@ FMA hashes the stored template. So these defaults are part of the hash, our CRD 
 the same ones, and a template read from a file needs them before it is compared with a live one.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from controller.launcher.layout import LIST, POINTER, structs
@@ -23,7 +24,7 @@ PRUNED = "ObjectMeta"
 
 
 def as_stored(value: Any, go_type: str = "PodSpec") -> Any:
-    """A value of the wrong type passes through, for the decoder to report."""
+    """Unknown fields and values of the wrong type pass through, to be reported later."""
     go_type = go_type.removeprefix(POINTER)
     if go_type.startswith(LIST) and isinstance(value, list):
         return [as_stored(item, go_type.removeprefix(LIST)) for item in value]
@@ -31,8 +32,21 @@ def as_stored(value: Any, go_type: str = "PodSpec") -> Any:
         return value
     if go_type == PRUNED:
         return {}
-    return DEFAULTS.get(go_type, {}) | {
-        field.name: as_stored(value[field.name], field.type)
-        for field in structs()[go_type]
-        if value.get(field.name) is not None
-    }
+    types = {field.name: field.type for field in structs()[go_type]}
+    given = {k: as_stored(item, types.get(k, "")) for k, item in value.items() if item is not None}
+    return DEFAULTS.get(go_type, {}) | given
+
+
+def unknown_fields(value: Any, path: str, go_type: str = "PodSpec") -> Iterator[str]:
+    """Typos in a file, or fields that a CRD newer than our table has stored."""
+    go_type = go_type.removeprefix(POINTER)
+    if go_type.startswith(LIST) and isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from unknown_fields(item, f"{path}[{index}]", go_type.removeprefix(LIST))
+    elif go_type in structs() and isinstance(value, dict):
+        types = {field.name: field.type for field in structs()[go_type]}
+        for name, item in value.items():
+            if name in types:
+                yield from unknown_fields(item, f"{path}.{name}", types[name])
+            else:
+                yield f"{path}.{name[:80]}"

@@ -1,11 +1,14 @@
 """A LauncherConfig's Pod, built once per revision and then specialised to each node."""
 
+from typing import TypeGuard
+
 import msgspec
 from msgspec import Struct
 
 from controller.launcher import hashing, kai
 from controller.launcher.claims import release_claims
 from controller.launcher.fixed_parts import add_fixed_parts
+from controller.launcher.stored import unknown_fields
 from controller.model import names
 from controller.model.accelerators import Accelerators
 from controller.model.configs import Config
@@ -13,6 +16,7 @@ from controller.model.fields import InvalidError, Json
 from controller.model.groups import group_name
 from controller.model.names import Key
 from controller.model.nodes import Toleration
+from controller.model.pods import Launcher
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -45,6 +49,10 @@ def build_template(
     add_fixed_parts(spec, server)
     # The share goes second: it removes a key that the first step adds.
     warnings = (*release_claims(spec, server, accelerators), *kai.prepare_share(pod))
+    warnings += tuple(
+        f"{path} is not a Pod field that we know, so it is left out of launchers and their hash"
+        for path in unknown_fields(config.pod_template["spec"], "spec.podTemplate.spec")
+    )
     gang = kai.gang_of(config, pod, kai_scheduler)
     return Template(digest, hashing.encode_pod(pod), gang, warnings)
 
@@ -73,6 +81,15 @@ def launcher_pod(template: Template, node: str, hostname: str | None, name: str 
     if hostname != node:
         spec["affinity"] = _pinned(spec.get("affinity", {}), node)
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec, "status": {}}
+
+
+def is_built_from(pod: object, template: Template, key: Key) -> TypeGuard[Launcher]:
+    """Whether a Pod that has been through admission still counts for its key."""
+    return (
+        isinstance(pod, Launcher)
+        and pod.key == key
+        and pod.config_hash == hashing.config_hash(template.hash, key.node)
+    )
 
 
 def hostname_warning(node: str, hostname: str | None) -> str:

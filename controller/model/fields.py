@@ -72,3 +72,8 @@ def refuse_unknown(fields: Json, path: str, *known: str) -> None:
     for name in fields:
         if name not in known:
             raise invalid(path, name, f"is not a field here; use {', '.join(known)}")
+
+
+def printable(text: str) -> str:
+    """Text from the cluster or a file, with nothing left that a terminal would act on."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

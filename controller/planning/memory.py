@@ -54,12 +54,10 @@ class Memory:
         if streak := self._streaks.get(key):
             self._streaks[key] = structs.replace(streak, replacements=streak.replacements | {name})
 
-    def refused(
-        self, key: Key, template_hash: str, message: str, now: float, *, of_group: bool = False
-    ) -> None:
+    def refused(self, key: Key, template_hash: str, message: str, now: float) -> None:
         attempts = self._refusals[key].attempts + 1 if key in self._refusals else 1
         delay = _doubling(attempts, FIRST_REFUSAL_DELAY, self._options.refusal_backoff_max)
-        self._refusals[key] = Refusal(template_hash, message, attempts, now + delay, of_group)
+        self._refusals[key] = Refusal(template_hash, message, attempts, now + delay)
 
     def failed(self, launcher: Launcher, now: float) -> None:
         streak = self._streaks.get(launcher.key)

@@ -1,11 +1,12 @@
 """Groups nodes that no policy can tell apart, so that selectors run once per group."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from controller.model.nodes import Node
 from controller.model.policies import Ask, Rule
+from controller.model.quantity import format_nanos
 from controller.model.selector import LabelClause
 from controller.planning.counting import count
 
@@ -13,7 +14,9 @@ Ref = tuple[str, str]
 """A namespace and a name."""
 Asks = Mapping[Ref, tuple[Ask, ...]]
 """By config, in the order of the policies' names."""
-Signature = frozenset[Hashable]
+Trait = tuple[str, str | int | None]
+"""A label and its value, a resource and its amount, or a label that merely exists."""
+Signature = frozenset[Trait]
 
 _ANY_VALUE = None
 
@@ -77,6 +80,17 @@ class NodeTypes:
         for node_type in self.types.values():
             if config in node_type.asks:
                 yield from node_type.nodes
+
+    def describe(self, node: str) -> str:
+        """The node's type, as the labels and resources that set it apart."""
+        if node not in self._type_of:
+            return "(node gone)"
+        words: dict[str, str] = {}
+        for name, value in self._type_of[node].signature:
+            if value is not _ANY_VALUE:
+                words[name] = f"{name}={format_nanos(value) if isinstance(value, int) else value}"
+            words.setdefault(name, name)
+        return ", ".join(sorted(words.values())) or "(any)"
 
     def count_selected(self, policy: Ref) -> int:
         return sum(len(each.nodes) for each in self.types.values() if policy in each.selected_by)
@@ -151,7 +165,7 @@ class NodeTypes:
 
     def _signature(self, node: Node) -> Signature:
         amounts = node.allocatable
-        traits: list[Hashable] = [(r, amounts[r]) for r in self._resources if r in amounts]
+        traits: list[Trait] = [(r, amounts[r]) for r in self._resources if r in amounts]
         for key, label in self._labels.items():
             if (value := node.labels.get(key)) is not None:
                 traits += [(key, v) for v in (value, _ANY_VALUE) if v in label.mentions]

@@ -6,7 +6,7 @@ from controller.planning import retention, stuck
 from controller.planning.draft import Draft
 from controller.planning.gangs import tend_group
 from controller.planning.options import Options
-from controller.planning.outcome import Code, Create, Phase, Plan, PutGroup, Tally, Verify, Why
+from controller.planning.outcome import Code, Create, Phase, Plan, Tally, Verify, Why
 from controller.planning.revisions import Revision, Verdict
 from controller.planning.snapshot import Snapshot
 
@@ -112,12 +112,9 @@ def _refill(draft: Draft, count: int, streak_over: bool) -> None:
             f"until {format_time(streak.retry_at)}"
         )
         draft.say(Code.BACKOFF, text, streak.retry_at, streak.failures)
-    elif refusal and draft.before(refusal.retry_at):
-        if refusal.of_group:
-            draft.actions = [each for each in draft.actions if not isinstance(each, PutGroup)]
-    else:
+    elif not (refusal and draft.before(refusal.retry_at)):
         if not refusal:
-            draft.say(Code.MISSING, "launchers are yet to be created")
+            draft.say(Code.MISSING, "launchers are yet to be created", count=count)
         if group_is_ready:
             draft.actions.append(Create(count))
 

@@ -14,6 +14,7 @@ from controller.planning.options import Options
 
 REFUSED = "launchers cannot be created: "
 REJECTED = "the API server rejects the launcher Pod: "
+ALTERED = REFUSED + "admission alters the labels or annotations that identify a launcher"
 
 _POD_PREFIX = re.compile(r'^(pods "[^"]*" is forbidden|Pods? "[^"]*" is invalid): ', re.IGNORECASE)
 _QUOTA_USAGE = re.compile(r", used: .*?(?=, limited: )")
@@ -29,6 +30,10 @@ class Verdict(Enum):
     REFUSED = "refused"
     OVER_QUOTA = "over quota"
     """Quota is checked last, so the Pod is otherwise acceptable."""
+
+    @property
+    def final(self) -> bool:
+        return self in (Verdict.ACCEPTED, Verdict.REJECTED)
 
 
 class Trial(Struct, frozen=True):
@@ -48,6 +53,10 @@ class Revision(Struct, frozen=True):
     def malformed(self) -> str:
         """Why nothing may be created or deleted, if that is so."""
         return self.trial.message if self.trial.verdict is Verdict.REJECTED else self.error
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return (*self.template.warnings, *self.trial.warnings) if self.template else ()
 
 
 def revise(config: Config, previous: Revision | None, options: Options) -> Revision:

@@ -19,8 +19,6 @@ class Refusal(Struct, frozen=True):
     message: str
     attempts: int
     retry_at: float
-    of_group: bool = False
-    """It was the key's PodGroup that was refused."""
 
 
 class Streak(Struct, frozen=True):

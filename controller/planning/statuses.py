@@ -31,10 +31,9 @@ def statuses(
         if revision is None or _is_untried(fleet, ref):
             continue
         errors = [revision.malformed] if revision.malformed else _obstacles(fleet, ref, total)
-        warnings = (*(revision.template.warnings if revision.template else ()),)
-        warnings += revision.trial.warnings
         config = fleet.configs[ref]
-        yield config, _status(config, total, [*errors, *sorted(total.refusals)], warnings, now)
+        errors += sorted(total.refusals)
+        yield config, _status(config, total, errors, revision.warnings, now)
 
     for ref, policy in fleet.policies.items():
         configs = [(ref[0], name) for name in sorted(policy.configs or ())]
@@ -87,7 +86,7 @@ def _status(
         errors[_MOST_MESSAGES:] = ["and more"]
     if errors:
         ready, reason, message = "False", "Error", errors[0]
-    elif total.useful < total.wanted:
+    elif total.short:
         ready, reason, message = "False", "LaunchersNotReady", "Some launchers are not Ready."
     else:
         ready, reason, message = "True", "LaunchersReady", "All wanted launchers are Ready."

@@ -17,8 +17,8 @@ class Total:
     nodes: int = 0
     wanted: int = 0
     ready: int = 0
-    useful: int = 0
-    """Ready launchers, without a surplus on one node hiding a gap on another."""
+    short: int = 0
+    """Wanted and not Ready. A surplus on one node does not make up for a gap on another."""
     bound: int = 0
     up_to_date: int = 0
     demand: int = 0
@@ -33,7 +33,7 @@ class Total:
         self.nodes += keys if tally.wanted else 0
         self.wanted += keys * tally.wanted
         self.ready += keys * tally.ready
-        self.useful += keys * min(tally.ready, tally.wanted)
+        self.short += keys * max(tally.wanted - tally.ready, 0)
         self.bound += keys * tally.bound
         self.up_to_date += keys * tally.up_to_date
         self.demand += keys * tally.demand
@@ -92,7 +92,7 @@ class Totals:
                     total.ready += keys * min(tally.ready, wanted)
                     total.bound += keys * min(tally.bound, wanted)
                     total.up_to_date += keys * min(tally.up_to_date, wanted)
-                    total.useful = total.ready
+                    total.short += keys * max(wanted - tally.ready, 0)
                     total.clamped |= ask.clamped
                     if tally.refusal:
                         total.refusals.add(tally.refusal)

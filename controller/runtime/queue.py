@@ -1,0 +1,156 @@
+"""A deduplicating work queue with priorities, delays and per-item backoff."""
+
+import asyncio
+import heapq
+from collections import deque
+from collections.abc import Callable, Hashable
+from enum import IntEnum
+from itertools import count, islice
+from typing import Generic, Protocol, TypeVar
+
+from cache.clock import Clock, Timer, doubling, jittered
+
+T = TypeVar("T", bound=Hashable)
+
+_FIRST_BACKOFF = 0.05
+_LONGEST_BACKOFF = 10.0
+
+
+class Priority(IntEnum):
+    WAITING_REQUESTER = 0
+    REPAIR = 1
+    BULK = 2
+    RETRY = 3
+    """Last, so that a key that keeps failing delays no other."""
+
+
+class QueueObserver(Protocol):
+    added: Callable[[], None]
+    retried: Callable[[], None]
+    waited: Callable[[float], None]
+    worked: Callable[[float], None]
+
+
+class WorkQueue(Generic[T]):
+    def __init__(self, clock: Clock, observer: QueueObserver) -> None:
+        self._clock = clock
+        self._observer = observer
+        # An item is in at most one of `_ready` and `_running`. One that is added while it runs or
+        # backs off waits in `_deferred`. So no item runs twice at once, and no add is lost.
+        self._ready: dict[T, tuple[Priority, float]] = {}
+        self._running: dict[T, float] = {}
+        self._deferred: dict[T, Priority] = {}
+        self._backing_off: set[T] = set()
+        self._failures: dict[T, int] = {}
+        # Lanes and heap may hold outdated entries. `_ready` and `_due` say which ones count.
+        self._lanes: list[deque[T]] = [deque() for _ in Priority]
+        self._due: dict[T, tuple[float, Priority]] = {}
+        self._heap: list[tuple[float, int, T]] = []
+        self._sequence = count()
+        self._timer: Timer | None = None
+        self._has_ready = asyncio.Event()
+
+    def __len__(self) -> int:
+        return len(self._ready)
+
+    def add(self, item: T, priority: Priority) -> None:
+        if item in self._running or item in self._backing_off:
+            self._deferred[item] = min(priority, self._deferred.get(item, priority))
+            return
+        queued = self._ready.get(item)
+        if queued is None:
+            self._observer.added()
+        elif queued[0] <= priority:
+            return
+        self._ready[item] = (priority, queued[1] if queued else self._clock.monotonic())
+        self._lanes[priority].append(item)
+        self._has_ready.set()
+
+    def add_after(self, item: T, delay: float, priority: Priority) -> None:
+        """Of several delays for one item, the shortest wins."""
+        moment = self._clock.monotonic() + delay
+        if item not in self._backing_off and (
+            item not in self._due or moment < self._due[item][0] - 0.01
+        ):
+            self._schedule(item, moment, priority)
+
+    async def wait(self) -> None:
+        """Until `pop` has something to give."""
+        while not self._ready:
+            self._has_ready.clear()
+            await self._has_ready.wait()
+
+    def pop(self) -> tuple[T, Priority]:
+        """The caller owns the item until it calls `done` or `failed`."""
+        for priority, lane in enumerate(self._lanes):
+            while lane:
+                item = lane.popleft()
+                queued = self._ready.get(item)
+                if queued and queued[0] == priority:
+                    del self._ready[item]
+                    now = self._running[item] = self._clock.monotonic()
+                    self._observer.waited(now - queued[1])
+                    return item, queued[0]
+        raise LookupError("the queue is empty")
+
+    def done(self, item: T) -> None:
+        self._failures.pop(item, None)
+        self._observer.worked(self._clock.monotonic() - self._running.pop(item))
+        if item in self._deferred:
+            self.add(item, self._deferred.pop(item))
+
+    def failed(self, item: T, priority: Priority, at_least: float = 0.0) -> None:
+        """The item comes back after a growing delay, and no `add` brings it back sooner."""
+        now = self._clock.monotonic()
+        self._observer.worked(now - self._running.pop(item))
+        self._observer.retried()
+        failures = self._failures[item] = self.failures(item) + 1
+        delay = jittered(doubling(failures, _FIRST_BACKOFF, _LONGEST_BACKOFF))
+        self._backing_off.add(item)
+        self._schedule(item, now + max(delay, at_least), priority)
+
+    def failures(self, item: T) -> int:
+        return self._failures.get(item, 0)
+
+    def running_seconds(self) -> list[float]:
+        now = self._clock.monotonic()
+        return [now - started for started in self._running.values()]
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def dump(self, most: int = 100) -> dict[str, object]:
+        parts = {
+            "ready": self._ready.keys(),
+            "running": self._running.keys(),
+            "backing_off": self._backing_off,
+            "delayed": self._due.keys(),
+        }
+        return {
+            name: {"count": len(items), "first": [str(item) for item in islice(items, most)]}
+            for name, items in parts.items()
+        }
+
+    def _schedule(self, item: T, moment: float, priority: Priority) -> None:
+        self._due[item] = (moment, priority)
+        is_next = not self._heap or moment < self._heap[0][0]
+        heapq.heappush(self._heap, (moment, next(self._sequence), item))
+        if is_next:
+            self._set_timer()
+
+    def _set_timer(self) -> None:
+        self.close()
+        if self._heap:
+            delay = self._heap[0][0] - self._clock.monotonic()
+            self._timer = self._clock.call_later(delay, self._release_due)
+
+    def _release_due(self) -> None:
+        now = self._clock.monotonic()
+        while self._heap and self._heap[0][0] <= now:
+            moment, _, item = heapq.heappop(self._heap)
+            if item in self._due and self._due[item][0] == moment:
+                priority = self._due.pop(item)[1]
+                self._backing_off.discard(item)
+                self.add(item, min(priority, self._deferred.pop(item, priority)))
+        self._set_timer()
