@@ -1,0 +1,149 @@
+"""How a setting is read, from a flag or else from its POPULATOR_* variable."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from controller.cli.documents import read_value
+from controller.cli.errors import BadInput
+from controller.model.accelerators import Accelerators, parse_rows
+from controller.model.duration import format_duration, parse_duration
+from controller.model.fields import InvalidError, show
+from controller.model.names import is_object_name
+
+_TRUE, _FALSE = ("true", "t", "1", "yes", "on"), ("false", "f", "0", "no", "off")
+
+
+@dataclass(frozen=True)
+class Kind:
+    metavar: str
+    parse: Callable[[str], Any]
+    """Raises ValueError."""
+    expected: str
+    example: str
+    spell: Callable[[Any], str] = str
+
+
+def _checked(parse: Callable[[str], Any], accepts: Callable[[Any], object]) -> Callable[[str], Any]:
+    def check(text: str) -> Any:
+        value = parse(text)
+        if not accepts(value):
+            raise ValueError
+        return value
+
+    return check
+
+
+def whole(least: int, most: int, example: int) -> Kind:
+    parse = _checked(int, lambda number: least <= number <= most)
+    return Kind("N", parse, f"a whole number from {least} to {most}", str(example))
+
+
+def duration(least: float) -> Kind:
+    parse = _checked(parse_duration, lambda seconds: seconds >= least)
+    expected = f"a duration of {format_duration(least)} or more, with a unit"
+    return Kind("DURATION", parse, expected, "1m30s", format_duration)
+
+
+def choice(*choices: str) -> Kind:
+    parse = _checked(str, lambda text: text in choices)
+    return Kind("|".join(choices), parse, f"one of {', '.join(choices)}", choices[-1])
+
+
+def _is_namespace(text: str) -> bool:
+    return is_object_name(text) and len(text) <= 63 and "." not in text
+
+
+def _namespaces(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
+
+
+def _accelerators(text: str) -> Accelerators:
+    return Accelerators(parse_rows(read_value(text)))
+
+
+TEXT = Kind("TEXT", str, "text", "text")
+NAME = Kind("NAME", _checked(str, is_object_name), "a Kubernetes object name", "my-name")
+NAMESPACE = Kind("NAME", _checked(str, _is_namespace), "a namespace", "models")
+NAMESPACES = Kind(
+    "NAME[,NAME]",
+    _checked(_namespaces, lambda names: names and all(map(_is_namespace, names))),
+    "a list of namespaces",
+    "team-a,team-b",
+)
+SWITCH = Kind(
+    "[true|false]",
+    lambda text: _checked(str.lower, (_TRUE + _FALSE).__contains__)(text) in _TRUE,
+    "true or false",
+    "true",
+    lambda value: str(value).lower(),
+)
+RATE = Kind(
+    "N", _checked(float, lambda n: 0 <= n < math.inf), "a number, 0 or more", "200", "{:g}".format
+)
+ACCELERATORS = Kind(
+    "ROWS|FILE",
+    _accelerators,
+    "a YAML list of accelerator rows, or a file with one",
+    "[{resource: example.com/gpu, class: gpu}]",
+)
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    kind: Kind
+    help: str
+    default: Any = None
+    short: str = ""
+
+    @property
+    def field(self) -> str:
+        return self.name.replace("-", "_")
+
+    @property
+    def variable(self) -> str:
+        return f"POPULATOR_{self.field.upper()}"
+
+    @property
+    def spelled_default(self) -> str:
+        return "" if self.default in (None, "") else self.kind.spell(self.default)
+
+    def option(self, *, from_environment: bool = True) -> click.Option:
+        switch: dict[str, Any] = {"is_flag": False, "flag_value": "true"}
+        default = f"  [default: {self.spelled_default}]" if self.spelled_default else ""
+        return click.Option(
+            [*filter(None, [self.short]), f"--{self.name}", self.field],
+            envvar=self.variable if from_environment else None,
+            metavar=self.kind.metavar,
+            help=self.help + default,
+            callback=self._convert,
+            **(switch if self.kind is SWITCH else {}),
+        )
+
+    def _convert(self, context: click.Context, option: click.Parameter, text: str | None) -> Any:
+        if text is None:
+            return self.default
+        try:
+            # Go's flags allow -n=models and -v=4.
+            return self.kind.parse(text.removeprefix("=") if self.short else text)
+        except ValueError as error:
+            source = context.get_parameter_source(self.field)
+            from_variable = source is click.core.ParameterSource.ENVIRONMENT
+            name = self.variable if from_variable else f"--{self.name}"
+            explains = isinstance(error, InvalidError) and self.kind is ACCELERATORS
+            raise BadInput(
+                f"{name}: {show(text)} is not {self.kind.expected}"
+                f"{f' ({error})' if explains else ''}; for example {name}={self.kind.example}"
+            ) from None
+
+
+def with_flags(*groups: Iterable[Flag]) -> Callable[[click.Command], click.Command]:
+    def decorate(command: click.Command) -> click.Command:
+        command.params += [flag.option() for group in groups for flag in group]
+        return command
+
+    return decorate

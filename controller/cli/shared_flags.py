@@ -1,0 +1,66 @@
+"""The settings that the controller shares with the commands that explain it."""
+
+from dataclasses import fields
+from typing import Any
+
+from controller.cli import flags
+from controller.cli.flags import Flag, duration, whole
+from controller.planning.options import Options
+
+CONNECTION = (
+    Flag(
+        "kubeconfig",
+        flags.TEXT,
+        "Kubeconfig file. Else $KUBECONFIG, ~/.kube/config, or in-cluster.",
+        "",
+    ),
+    Flag("context", flags.TEXT, "Kubeconfig context, if not the current one.", ""),
+    Flag("user", flags.TEXT, "Kubeconfig user, if not the context's.", ""),
+    Flag("cluster", flags.TEXT, "Kubeconfig cluster, if not the context's.", ""),
+    Flag(
+        "namespace",
+        flags.NAMESPACES,
+        "Namespaces to serve. Else the Pod's own, or the context's.",
+        short="-n",
+    ),
+    Flag("all-namespaces", flags.SWITCH, "Serve every namespace.", False, short="-A"),
+)
+TEMPLATES = (
+    Flag("accelerators", flags.ACCELERATORS, "Rows that extend or override the accelerator table."),
+    Flag(
+        "kai-scheduler-name",
+        flags.NAME,
+        "The scheduler that runs gangs.",
+        Options.kai_scheduler_name,
+    ),
+)
+DECISIONS = (
+    Flag(
+        "max-launchers-per-node",
+        whole(1, 10_000, 256),
+        "The largest count that a policy may give.",
+        Options.max_launchers_per_node,
+    ),
+    Flag(
+        "stuck-scheduling-threshold",
+        duration(0),
+        "When an unscheduled launcher is stuck.",
+        Options.stuck_scheduling_threshold,
+    ),
+    Flag(
+        "stuck-starting-threshold",
+        duration(0),
+        "When a scheduled, unready launcher is stuck.",
+        Options.stuck_starting_threshold,
+    ),
+    Flag("replace-stuck", flags.SWITCH, "Replace stuck launchers, besides reporting them.", False),
+)
+
+
+def options_from(values: dict[str, Any]) -> Options:
+    return Options(**given_fields(Options, values))
+
+
+def given_fields(target: type, values: dict[str, Any]) -> dict[str, Any]:
+    names = (field.name for field in fields(target))
+    return {name: values[name] for name in names if values.get(name) is not None}

@@ -1,0 +1,71 @@
+"""Applies files to a survey, as `kubectl apply` would apply them to the cluster."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+
+from msgspec import structs
+
+from controller.cli.errors import BadInput
+from controller.cli.manifests import CONFIG, POLICY, Manifest, blaming
+from controller.cli.survey import Survey
+from controller.model.configs import Config, decode_config, decode_server_config
+from controller.model.fields import InvalidError
+from controller.model.policies import Policy, decode_policy
+from controller.planning.options import Options
+from controller.planning.revisions import Verdict, revise
+from controller.runtime.settings import ALL_NAMESPACES
+
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+def check(manifest: Manifest, options: Options) -> None:
+    """Needs no cluster, so that a bad file is reported whether or not one can be reached."""
+    with blaming(manifest):
+        if manifest.kind == POLICY:
+            errors = _policy(manifest, options).errors
+        elif manifest.kind == CONFIG:
+            errors = (revise(decode_config(manifest.encoded()), None, options).error,)
+        else:
+            decode_server_config(manifest.encoded())
+            errors = ()
+        if any(errors):
+            raise InvalidError("; ".join(errors))
+
+
+def apply(survey: Survey, manifest: Manifest) -> None:
+    fleet, now = survey.fleet, survey.clock.now()
+    manifest = replace(manifest, namespace=manifest.namespace or survey.home)
+    ref = (manifest.namespace, manifest.name)
+    if survey.namespaces != ALL_NAMESPACES and manifest.namespace not in survey.namespaces:
+        raise BadInput(
+            f'{manifest}: metadata.namespace: "{manifest.namespace}" is not among those given '
+            "with --namespace"
+        )
+    if manifest.kind == POLICY:
+        old_policy = fleet.policies.get(ref)
+        fleet.apply_policy(old_policy, _policy(_over(old_policy, manifest), fleet.options), now)
+    elif manifest.kind == CONFIG:
+        old_config = fleet.configs.get(ref)
+        stored = replace(_over(old_config, manifest), spec=manifest.stored_spec())
+        fleet.apply_config(old_config, decode_config(stored.encoded()), now)
+        revision = fleet.revisions.get(ref)
+        if revision and revision.trial.verdict is Verdict.UNTRIED:
+            fleet.apply_trial(ref, structs.replace(revision.trial, verdict=Verdict.ACCEPTED))
+    else:
+        fleet.apply_server_config(None, decode_server_config(manifest.encoded()), now)
+
+
+def _policy(manifest: Manifest, options: Options) -> Policy:
+    return decode_policy(manifest.encoded(), options.accelerators, options.max_launchers_per_node)
+
+
+def _over(live: Policy | Config | None, manifest: Manifest) -> Manifest:
+    """The UID stays, and so do annotations that were set by other means than an apply."""
+    if live is None:
+        return replace(manifest, uid="")
+    applied = {}
+    with suppress(KeyError, TypeError, ValueError):
+        applied = dict(json.loads(live.meta.annotations[_LAST_APPLIED])["metadata"]["annotations"])
+    kept = {name: value for name, value in live.meta.annotations.items() if name not in applied}
+    return replace(manifest, uid=live.meta.uid, annotations=kept | manifest.annotations)
