@@ -131,7 +131,8 @@ def _parse(text: str) -> Iterator[Any]:
         _check_cost(text)
         yield from yaml.load_all(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        raise InvalidError(json_fault or _describe(error)) from None
+        too_deep = "nesting depth" in (error.problem or "")  # libyaml has a limit of its own.
+        raise InvalidError(_TOO_DEEP if too_deep else json_fault or _describe(error)) from None
     except yaml.YAMLError:
         raise _FileError("has a control character, so it is not YAML or JSON text") from None
     except InvalidError:

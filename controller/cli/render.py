@@ -12,7 +12,7 @@ from controller.cli.errors import BadInput, warn
 from controller.cli.flags import with_flags
 from controller.cli.manifests import CONFIG, Manifest, blaming, files_option, read_manifests
 from controller.cli.shared_flags import TEMPLATES, options_from
-from controller.launcher.template import Template, build_template, launcher_pod
+from controller.launcher.template import Template, build_template, launcher_pod, with_gpu_limit
 from controller.model.configs import decode_config
 from controller.model.fields import show
 from controller.model.names import is_label_value, is_object_name
@@ -48,7 +48,7 @@ def render(
         manifest = replace(given, namespace=given.namespace or namespace)
         stored = _template(replace(manifest, spec=manifest.stored_spec()), options)
         template = stored if as_stored else _template(manifest, options)
-        for warning in template.warnings:
+        for warning in with_gpu_limit(template).warnings:
             warn(f"{manifest}: {warning}")
         if not manifest.uid:
             warn(f"{manifest}: it has no metadata.uid, so its hashes differ from a stored config's")

@@ -1,12 +1,13 @@
 """A LauncherConfig's Pod, built once per revision and then specialised to each node."""
 
+import copy
 from typing import TypeGuard
 
 import msgspec
 from msgspec import Struct
 
 from controller.launcher import hashing, kai
-from controller.launcher.claims import release_claims
+from controller.launcher.claims import NVIDIA_GPU, release_claims
 from controller.launcher.fixed_parts import add_fixed_parts
 from controller.launcher.stored import unknown_fields
 from controller.model import names
@@ -55,6 +56,25 @@ def build_template(
     )
     gang = kai.gang_of(config, pod, kai_scheduler)
     return Template(digest, hashing.encode_pod(pod), gang, warnings)
+
+
+def with_gpu_limit(template: Template) -> Template:
+    """Mends FMA's Pod for a server that has requests and no limits.
+
+    FMA gives that one a GPU request with no limit, which the API server rejects even at zero.
+    """
+    containers = template.pod["spec"]["containers"]
+    index = hashing.index_of(containers, names.INFERENCE_CONTAINER)
+    resources = containers[index]["resources"]
+    if "limits" in resources or NVIDIA_GPU not in resources.get("requests", ()):
+        return template
+    pod = copy.deepcopy(template.pod)
+    pod["spec"]["containers"][index]["resources"]["limits"] = {NVIDIA_GPU: "0"}
+    warning = (
+        f"container {names.INFERENCE_CONTAINER} has requests but no limits, so the API server "
+        f"rejects the launchers that FMA's binder creates; ours get a {NVIDIA_GPU} limit of 0"
+    )
+    return msgspec.structs.replace(template, pod=pod, warnings=(*template.warnings, warning))
 
 
 def launcher_pod(template: Template, node: str, hostname: str | None, name: str = "") -> Json:

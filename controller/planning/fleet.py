@@ -37,13 +37,13 @@ class Fleet:
         self.groups_problems: dict[str, str] = {}  # by namespace; "" stands for all of them
         self._graces = Graces()
         self._invalid: dict[str, dict[str, Policy]] = {}  # by namespace, then by name
-        self._groups: dict[Key, Group] = {}
+        self._groups: dict[str, dict[Key, Group]] = {}  # by node
 
     def snapshot(self, key: Key) -> Snapshot:
         config = (key.namespace, key.config)
         demand = self.occupancy.demand(key)
         revision = self.revisions.get(config)
-        group = self._groups.get(key)
+        group = self._groups[key.node].get(key) if key.node in self._groups else None
         uses_groups = group or (revision and revision.template and revision.template.gang)
         launchers = self.occupancy.launchers(key)
         return Snapshot(
@@ -66,11 +66,11 @@ class Fleet:
     def keys(self) -> set[Key]:
         """Every key that wants or has anything."""
         configs = {config for each in self.types.types.values() for config in each.asks}
-        return self._keys_of({*configs, *self.occupancy.configs()}) | self._groups.keys()
+        return self._keys_of({*configs, *self.occupancy.configs()}) | self._group_keys()
 
     def keys_on(self, node: str) -> set[Key]:
         asked = (Key(namespace, node, config) for namespace, config in self.types.asks_of(node))
-        return {*asked, *self.occupancy.keys_on(node)}
+        return {*asked, *self.occupancy.keys_on(node), *self._groups.get(node, ())}
 
     def apply_node(self, old: Node | None, new: Node | None, now: float) -> set[Key]:
         name = new.name if new else old.name if old else ""
@@ -151,10 +151,11 @@ class Fleet:
         return dirty
 
     def apply_group(self, old: Group | None, new: Group | None, now: float) -> set[Key]:
-        if old:
-            del self._groups[old.key]
-        if new:
-            self._groups[new.key] = new
+        for group, state in ((old, None), (new, new)):
+            if group:
+                on_node = self._groups.get(group.key.node, {})
+                _set(on_node, group.key, state)
+                _set(self._groups, group.key.node, on_node or None)
         if old and new and _same_but_for_version(old, new):
             return set()
         return {group.key for group in (old, new) if group}
@@ -164,7 +165,7 @@ class Fleet:
             return set()
         _set(self.groups_problems, namespace, problem)
         gangs = (ref for ref, r in self.revisions.items() if r.template and r.template.gang)
-        return self._keys_of(gangs) | self._groups.keys()
+        return self._keys_of(gangs) | self._group_keys()
 
     def _shifted(self, shifts: Iterable[Shift], now: float) -> set[Key]:
         dirty = set()
@@ -181,11 +182,14 @@ class Fleet:
 
     def _keys_of(self, configs: Iterable[Ref]) -> set[Key]:
         wanted = set(configs)
-        keys = {key for key in self._groups if (key.namespace, key.config) in wanted}
+        keys = {key for key in self._group_keys() if (key.namespace, key.config) in wanted}
         for config in wanted:
             nodes = (*self.types.nodes_asked_for(config), *self.occupancy.nodes_of(config))
             keys.update(Key(config[0], node, config[1]) for node in nodes)
         return keys
+
+    def _group_keys(self) -> set[Key]:
+        return {key for on_node in self._groups.values() for key in on_node}
 
     def _keys_in_rollout(self, config: Ref) -> Iterable[Key]:
         template = self.revisions[config].template

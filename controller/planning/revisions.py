@@ -5,7 +5,7 @@ from enum import Enum
 
 from msgspec import Struct
 
-from controller.launcher.template import Template, build_template, tolerations_of
+from controller.launcher.template import Template, build_template, tolerations_of, with_gpu_limit
 from controller.model import names
 from controller.model.configs import Config
 from controller.model.fields import InvalidError, invalid
@@ -63,6 +63,7 @@ def revise(config: Config, previous: Revision | None, options: Options) -> Revis
     """Keeps the previous revision, and so its trial, if the Pod is the same."""
     try:
         template = build_template(config, options.accelerators, options.kai_scheduler_name)
+        template = with_gpu_limit(template)
         _refuse_individual_fields(template)
     except InvalidError as error:
         return Revision(None, error=str(error))

@@ -1,0 +1,221 @@
+"""A bad network between us and the API server."""
+
+import json
+import math
+
+import pytest
+
+from controller.cli.demo import launcher_for
+from controller.sandbox.objects import config, policy, server_config
+from tests.support.proxy import first_do, lose_reply, refuse, reply_with
+from tests.support.waiting import eventually
+from tests.support.world import CONFIG, POLICY, name_of
+
+LAGGING = {"lagging": ("pods",)}
+
+
+@pytest.fixture
+async def proxy(world):
+    return await world.proxy()
+
+
+def written(world):
+    return len(world.stored("create")), len(world.stored("delete"))
+
+
+async def test_a_watch_that_lags_for_an_hour_causes_no_extra_write(world, proxy):
+    await world.warm_pool(2, kubeconfig=proxy.kubeconfig)
+    proxy.hold("pods")
+    for count in (5, 1, 3):
+        await world.set_count(count)
+        await eventually(world.ready, {"n1": count})
+        for _ in range(6):
+            await world.settle(**LAGGING)
+            await world.clock.advance(200)
+    await world.settle(**LAGGING)
+    assert written(world) == (7, 4)
+    assert proxy.seen("get", "pods"), "the API server was never asked"
+
+    proxy.release("pods")
+    await world.settle()
+    assert (await world.counts(), written(world)) == ({"n1": 3}, (7, 4))
+    await world.after(60)
+    assert len(world.controller.term.memory.pods) == 0
+
+
+async def test_a_launcher_that_came_and_went_unseen_is_replaced_once(world, proxy):
+    await world.warm_pool(1, kubeconfig=proxy.kubeconfig)
+    first = await world.names()
+    proxy.hold("pods")
+    await world.set_count(2)
+    await eventually(world.counts, {"n1": 2})
+    await world.admin.delete("Pod", *await world.names() - first, gracePeriodSeconds=0)
+    await world.settle(**LAGGING)
+    await world.clock.advance(5)
+    await eventually(world.counts, {"n1": 2})
+    proxy.release("pods")
+    await world.settle()
+    assert written(world) == (3, 0)
+
+
+@pytest.mark.parametrize("fault", [lose_reply(504), lose_reply(), refuse(500)])
+async def test_an_uncertain_create_is_retried_under_the_same_name(world, proxy, fault):
+    await world.warm_pool(1, kubeconfig=proxy.kubeconfig)
+    proxy.hold("pods")
+    proxy.inject(fault, "create", "pods")
+    await world.set_count(2)
+    await eventually(lambda: len(proxy.seen("create", "pods")), 3)
+    await world.settle(**LAGGING)
+    proxy.release("pods")
+    await world.settle()
+    _, lost, retried = (name_of(json.loads(r.body)) for r in proxy.seen("create", "pods"))
+    assert lost == retried
+    assert (await world.counts(), written(world)) == ({"n1": 2}, (2, 0))
+
+
+@pytest.mark.parametrize("fault", [lose_reply(504), refuse(503)])
+async def test_an_uncertain_delete_removes_exactly_one_launcher(world, proxy, fault):
+    await world.warm_pool(3, kubeconfig=proxy.kubeconfig)
+    proxy.hold("pods")
+    proxy.inject(fault, "delete", "pods")
+    await world.set_count(2)
+    await eventually(lambda: proxy.seen("get", "pods"))
+    await eventually(world.counts, {"n1": 2})
+    proxy.release("pods")
+    await world.settle()
+    assert written(world) == (3, 1)
+
+
+@pytest.mark.parametrize("fate", ["cut", "truncated", "silent"])
+async def test_a_broken_watch_resumes_without_a_relist(world, proxy, fate):
+    victim = min(await world.warm_pool(2, kubeconfig=proxy.kubeconfig, watch_timeout=3))
+    await eventually(lambda: proxy.break_watches(fate, "pods"))
+    await world.admin.delete("Pod", victim)
+    await eventually(lambda: written(world), (3, 0))
+    assert len(proxy.seen("list", "pods")) == 1
+
+
+async def test_a_410_leads_to_a_relist_that_finds_deletions(world, proxy):
+    await world.warm_pool(2, ("n1", "n2"), kubeconfig=proxy.kubeconfig)
+    proxy.hold("pods")
+    proxy.hold("nodes")
+    await world.admin.delete("Pod", min(await world.names("n1")), gracePeriodSeconds=0)
+    await world.admin.delete("Node", "n2")
+    assert proxy.break_watches("expired", "pods") == proxy.break_watches("expired", "nodes") == 1
+    await eventually(world.counts, {"n1": 2})
+    proxy.heal()
+    await world.settle()
+    assert written(world) == (5, 2)
+
+
+async def test_an_expired_continue_token_discards_the_pages_before_it(world, proxy):
+    warm = await world.warm_pool(5, kubeconfig=proxy.kubeconfig, page_size=2)
+    victim = min(warm)
+
+    async def expire(request, forward):
+        await world.admin.delete("Pod", victim, gracePeriodSeconds=0)
+        return await refuse(410, "Expired")(request, forward)
+
+    proxy.inject(expire, "list", "pods", when=lambda request: "continue" in request.query)
+    proxy.break_watches("expired", "pods")
+    await eventually(lambda: written(world), (6, 0))
+    await world.settle()
+    assert warm - await world.names() == {victim}
+
+
+@pytest.mark.parametrize(
+    "fault", [refuse(403), refuse(500), reply_with(b"{}"), reply_with(b"<h1>")]
+)
+async def test_nothing_is_deleted_on_a_failed_list(world, proxy, fault):
+    warm = await world.warm_pool(2)
+    await world.stop()
+    proxy.inject(fault, "list", "launcherpopulationpolicies", times=math.inf)
+    await world.start(proxy.kubeconfig)
+    await eventually(lambda: len(proxy.seen("list", "launcherpopulationpolicies")) > 2)
+    assert len(world.controller.problems()) == 1
+    proxy.heal()
+    await world.settle()
+    await eventually(world.controller.problems, [])
+    assert await world.names() == warm
+
+
+async def test_retry_after_is_honoured(world, proxy):
+    await world.warm_pool(1, kubeconfig=proxy.kubeconfig)
+    proxy.inject(refuse(429, "TooManyRequests", retry_after=100), "create", "pods")
+    await world.set_count(2)
+    await eventually(lambda: world.metric("workqueue_retries_total", name="write"), 1)
+    await world.after(60)
+    assert len(proxy.seen("create", "pods")) == 2
+    await world.clock.advance(40)
+    await eventually(world.counts, {"n1": 2})
+
+
+async def test_a_rotated_token_is_picked_up_after_one_401(world, proxy):
+    await world.warm_pool(1, kubeconfig=proxy.kubeconfig)
+    proxy.rotate_token()
+    await world.set_count(2)
+    await eventually(world.ready, {"n1": 2})
+    assert world.metric("rest_client_requests_total", code="401") >= 1
+    assert world.metric("workqueue_retries_total", name="write") == 0
+
+
+async def test_a_key_that_keeps_failing_delays_no_other(world, proxy):
+    await world.warm_pool(1, kubeconfig=proxy.kubeconfig, max_in_flight=1)
+    proxy.inject(refuse(500), "create", "pods", times=math.inf, when=lambda r: b'"n1"' in r.body)
+    await world.set_count(3)
+    await world.add_nodes("n2")
+    await eventually(world.counts, {"n1": 1, "n2": 3})
+
+
+async def test_a_launcher_on_a_node_that_we_have_not_seen_yet_is_not_deleted(world, proxy):
+    await world.warm_pool(1, kubeconfig=proxy.kubeconfig)
+    proxy.hold("nodes")
+    await world.add_nodes("n2")
+    early = await world.admin.create(launcher_for(await world.admin.get(CONFIG, "vllm"), "n2"))
+    await eventually(lambda: proxy.seen("get", "nodes"))
+    proxy.release("nodes")
+    await world.after(10)
+    assert await world.names("n2") == {name_of(early)}
+
+
+async def test_waiting_requesters_go_first_then_repairs_then_the_bulk(world, proxy):
+    (victim,) = await world.warm_pool(1, kubeconfig=proxy.kubeconfig, max_in_flight=1)
+    await world.add_nodes(*(f"bulk{number}" for number in range(6)), labels={"bulk": "yes"})
+    await world.apply(config("bulk"), config("urgent"), server_config("hot", "urgent"))
+    await eventually(lambda: len(world.stored("create")), 7)
+    await world.settle()
+    queue = world.controller.term.queues["write"]
+
+    async def while_the_only_writer_is_busy(_):
+        await world.admin.delete("Pod", victim)
+        await world.request("r1", "bulk0", "hot")
+        await eventually(lambda: len(queue), 7)
+
+    proxy.inject(first_do(while_the_only_writer_is_busy), "create", "pods")
+    await world.apply(policy("fill", {"bulk": 1}, {"bulk": "yes"}))
+    await eventually(lambda: len(world.stored("create")), 15)
+    order = [call.name.split("-")[1] for call in world.stored("create")[7:]]
+    assert order == ["bulk", "urgent", "vllm", *["bulk"] * 5]
+
+
+async def test_a_pod_that_admission_disguises_is_not_created_again_and_again(world, proxy):
+    await world.warm_pool(1, kubeconfig=proxy.kubeconfig)
+
+    async def strip_labels(request):
+        request.body = request.body.replace(b"app.kubernetes.io/component", b"other")
+
+    proxy.inject(first_do(strip_labels), "create", "pods", times=math.inf)
+    await world.set_count(3)
+    assert "admission alters the labels" in await eventually(lambda: world.errors(POLICY))
+    await world.after(600)
+    assert len(world.stored("create")) == 2
+
+
+async def test_a_changed_device_variable_in_the_dry_run_is_warned_of(world, proxy):
+    async def narrow(request):
+        request.body = request.body.replace(b'"value":"all"', b'"value":"void"')
+
+    proxy.inject(first_do(narrow), "create", "pods", when=lambda request: request.dry_run)
+    await world.warm_pool(1, kubeconfig=proxy.kubeconfig)
+    (event,) = await eventually(lambda: world.events("TemplateWarning"))
+    assert "admission changes NVIDIA_VISIBLE_DEVICES" in event["message"]

@@ -1,0 +1,143 @@
+"""`render` and `plan` read files as people save them."""
+
+import json
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from controller.cli.documents import read_value
+from controller.cli.main import main
+from controller.sandbox import objects
+from tests.unit.test_vectors import PODS
+
+CONFIG = PODS[1]["config"]
+YAML = yaml.safe_dump(CONFIG, allow_unicode=True)
+OTHER = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: unrelated}\n"
+
+
+def invoke(tmp_path, content, *arguments):
+    file = tmp_path / "in.yaml"
+    file.write_bytes(content.encode() if isinstance(content, str) else content)
+    return CliRunner().invoke(main, [*arguments, "-f", str(file)], catch_exceptions=False)
+
+
+def render(tmp_path, content, *flags):
+    return invoke(tmp_path, content, "render", "--node=gpu-node-1", *flags)
+
+
+def pods(result):
+    assert result.exit_code == 0, result.output
+    return [
+        {part: pod[part] for part in ("metadata", "spec", "status")}
+        for pod in read_value(result.stdout)["items"]
+    ]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        YAML,
+        YAML.encode("utf-8-sig"),
+        YAML.encode("utf-16"),
+        YAML.encode("utf-16-be"),
+        YAML.replace("\n", "\r\n"),
+        f"# a comment\n---\n---\n{OTHER}---\n{YAML}---\n# the end\n",
+        f"{OTHER}\ufeff---\n{YAML}",
+        json.dumps(CONFIG, indent="\t"),
+        json.dumps(yaml.safe_load(OTHER)) + json.dumps(CONFIG),
+        json.dumps([CONFIG]),
+        yaml.safe_dump({"apiVersion": "v1", "kind": "List", "items": [CONFIG | {"status": {}}]}),
+        json.dumps(
+            {
+                "apiVersion": CONFIG["apiVersion"],
+                "kind": "LauncherConfigList",
+                "items": [{part: CONFIG[part] for part in ("metadata", "spec")}],
+            }
+        ),
+    ],
+    ids=range(12),
+)
+def test_every_way_of_saving_a_config_gives_the_same_pod(tmp_path, content):
+    assert pods(render(tmp_path, content)) == [PODS[1]["pod"]]
+
+
+@pytest.mark.parametrize("output", ["yaml", "json"])
+@pytest.mark.parametrize("dump", [json.dumps, lambda item: json.dumps(item, ensure_ascii=False)])
+def test_render_prints_every_vector_in_order(tmp_path, dump, output):
+    rows = [row for row in PODS if "pod" in row]
+    listing = dump({"kind": "List", "items": [row["config"] for row in rows]})
+    assert pods(render(tmp_path, listing, "-o", output)) == [row["pod"] for row in rows]
+
+
+def test_render_reads_standard_input():
+    result = CliRunner().invoke(main, ["render", "-f", "-", "--node", "gpu-node-1"], input=YAML)
+    assert pods(result) == [PODS[1]["pod"]]
+
+
+def test_plain_scalars_are_read_as_kubectl_reads_them():
+    text = "[2026-01-31, 12:30, 1e3, 0644, 0o644, 1.5, yes, =, ~, 1_000, {<<: {a: 1}, a: 2}]"
+    assert read_value(text) == [
+        "2026-01-31",
+        "12:30",
+        1000,
+        420,
+        420,
+        1.5,
+        True,
+        "=",
+        None,
+        1000,
+        {"a": 2},
+    ]
+
+
+def test_render_warns_when_its_hash_would_not_be_the_live_one(tmp_path):
+    config = objects.config("c", container={"ports": [{"containerPort": 1}], "imagee": "x"})
+    assert "no metadata.uid" in render(tmp_path, json.dumps(config)).stderr
+    config["metadata"]["uid"] = "uid"
+    warnings = render(tmp_path, json.dumps(config)).stderr
+    assert "see --as-stored" in warnings
+    assert "containers[0].imagee is not a Pod field" in warnings
+    (stored,) = pods(render(tmp_path, json.dumps(config), "--as-stored"))
+    assert stored["spec"]["containers"][0]["ports"] == [{"containerPort": 1, "protocol": "TCP"}]
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60))
+FAULTS = [
+    ("", "there is no LauncherConfig"),
+    (f"{OTHER}---\na: [b", "document 2: line 6"),
+    ('{"kind": "List",\n "items": [}', "line 2, column 12"),
+    (f"{OTHER}---\njust words", 'document 2: the document: "just words" is not'),
+    (YAML + "kind: Other\n", 'the key "kind" appears twice'),
+    (YAML.replace("kind: LauncherConfig", "kind: LauncherConfg"), 'kind: "LauncherConfg" is not'),
+    (YAML.replace("v1alpha1", "v1"), 'apiVersion: "fma.llm-d.ai/v1" is not'),
+    (
+        OTHER + "---\n" + yaml.safe_dump(objects.config("c", container={"args": [8001]})),
+        "document 2 (LauncherConfig c): spec.podTemplate.spec.containers[0].args[0]: 8001 is not",
+    ),
+    ("# caf\xe9\n".encode("latin-1") + YAML.encode(), "line 1 is not UTF-8"),
+    (b"\x7fELF\x02\x01\x01", "control character"),
+    (b"#" * (16 * 2**20 + 1), "larger than 16 MiB"),
+    ("a: " + "[" * 10**6, "nested more than 100"),
+    ("[" * 10**6, "nested more than 100"),
+    (BOMB, "aliases expand"),
+    ("a: &a [*a]", "alias contains itself"),
+    ("a: " + "9" * 5000, "too long"),
+    ("a: !!binary aGk=", "not a value that Kubernetes accepts"),
+    ("a: !!python/name:os.system", "could not determine a constructor"),
+]
+
+
+@pytest.mark.parametrize("command", [("render", "--node=n1"), ("plan",)])
+@pytest.mark.parametrize(("content", "message"), FAULTS, ids=[message for _, message in FAULTS])
+def test_a_fault_names_its_place_and_exits_2(tmp_path, command, content, message):
+    result = invoke(tmp_path, content, *command)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "in.yaml" in result.stderr
+    assert message in result.stderr
+
+
+def test_text_from_a_file_cannot_drive_the_terminal(tmp_path):
+    hostile = objects.config("c", container={"resources": {"limits": {"\x1b]0;hi\x07": "x"}}})
+    assert "\\x1b]0;hi\\x07" in render(tmp_path, json.dumps(hostile)).stderr

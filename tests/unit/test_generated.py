@@ -1,0 +1,48 @@
+"""The scripts that write files into the project."""
+
+import json
+
+from scripts import generate_crds
+from scripts.generate_layout import CURRENT, build_table, format_table
+
+GO_SOURCE = """
+type Policy string
+type Amounts map[Name]resource.Quantity
+type ObjectMeta struct {
+	UID types.UID `json:"uid,omitempty" protobuf:"bytes,5"`
+}
+type Common struct {
+	// Name is `json:"commented"`.
+	Name string `json:"name"`
+}
+type PodSpec struct {
+	Common `json:",inline"`
+	Policy *Policy `json:"policy,omitempty"`
+	Limits Amounts `json:"limits,omitempty"`
+	Selectors []metav1.Selector `json:"selectors"`
+	Hidden bool `json:"-"`
+}
+"""
+
+
+def test_the_layout_script_flattens_embedded_structs_and_resolves_aliases():
+    assert build_table(GO_SOURCE, {"Selector": [["key", "string", ""]]}) == {
+        "ObjectMeta": [["uid", "string", "omitempty"]],
+        "PodSpec": [
+            ["name", "string", ""],
+            ["policy", "*string", "omitempty"],
+            ["limits", "map[string]Quantity", "omitempty"],
+            ["selectors", "[]Selector", ""],
+        ],
+        "Selector": [["key", "string", ""]],
+    }
+
+
+def test_the_field_table_is_whole_and_in_the_scripts_format():
+    text = CURRENT.read_text()
+    assert format_table(build_table("", json.loads(text))) + "\n" == text
+
+
+def test_the_crds_are_what_their_script_writes():
+    committed = {path.name: path.read_text() for path in generate_crds.FOLDER.iterdir()}
+    assert committed == generate_crds.files()

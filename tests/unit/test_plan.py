@@ -1,0 +1,221 @@
+"""The planner's rules, one key at a time."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec import structs
+
+from controller.model.groups import Group, group_name
+from controller.model.names import GANG, Key
+from controller.model.nodes import Toleration
+from controller.model.pods import Models
+from controller.model.policies import Ask
+from controller.planning.graces import Cause, Grace
+from controller.planning.memory import Memory
+from controller.planning.occupancy import Demand
+from controller.planning.options import Options
+from controller.planning.outcome import Code, Create, Delete, DeleteGroup, PutGroup, Verify, Why
+from controller.planning.plan import plan
+from controller.planning.revisions import Trial, Verdict, revise
+from controller.planning.snapshot import Question, Refusal, Snapshot
+from tests.unit.builders import NOW, config, launcher, node
+
+KEY, OPTIONS = Key("ns", "n1", "c"), Options()
+REVISION = structs.replace(revise(config(), None, OPTIONS), trial=Trial(Verdict.ACCEPTED))
+GANGED = structs.replace(
+    revise(config(annotations={GANG: "true"}, schedulerName="kai-scheduler"), None, OPTIONS),
+    trial=Trial(Verdict.ACCEPTED),
+)
+NEW = REVISION.template.hash
+PENDING = {"scheduled_at": None, "ready_since": None}
+
+
+def snapshot(count, *launchers, **fields):
+    given = {"node": node(), "revision": REVISION, "asks": (Ask("p", count),)} | fields
+    return Snapshot(KEY, launchers=launchers, **given)
+
+
+def planned(*args, **fields):
+    return plan(snapshot(*args, **fields), NOW, OPTIONS)
+
+
+def deleted(outcome):
+    return [action.launcher.name for action in outcome.actions if isinstance(action, Delete)]
+
+
+def created(outcome):
+    return sum(action.count for action in outcome.actions if isinstance(action, Create))
+
+
+@pytest.mark.parametrize(
+    ("asks", "demand", "wanted"),
+    [
+        ((), 2, 2),
+        ((Ask("p", 3), Ask("q", 1)), 2, 3),
+        ((Ask("p", 3),), 5, 5),
+        ((Ask("p", 3), Ask("q", 0, spare=2)), 2, 4),
+    ],
+)
+def test_wanted_is_the_larger_of_policy_and_demand(asks, demand, wanted):
+    assert created(planned(0, asks=asks, demand=Demand(demand, demand))) == wanted
+
+
+def test_only_bound_launchers_and_idle_current_ones_count():
+    outcome = planned(
+        5,
+        launcher(NEW),
+        launcher("old", requester="uid name"),
+        launcher("old"),
+        launcher(NEW, terminating=True),
+        launcher(NEW, finished="Failed"),
+        launcher(NEW, finished="Failed", requester="uid name"),
+    )
+    assert created(outcome) == 3
+
+
+def test_surplus_goes_in_order_of_least_worth_and_then_newest_first():
+    launchers = [
+        launcher(NEW, "unscheduled", **PENDING),
+        launcher(NEW, "unready", ready_since=None, models=Models.SOME),
+        launcher(NEW, "empty-new", models=Models.NONE, created=NOW - 1),
+        launcher(NEW, "empty-old", models=Models.NONE, created=NOW - 9),
+        launcher(NEW, "unknown"),
+        launcher(NEW, "models", models=Models.SOME, created=NOW),
+    ]
+    assert deleted(planned(0, *reversed(launchers))) == [each.name for each in launchers]
+
+
+def test_old_launchers_stand_in_only_up_to_the_wanted_count():
+    old = [launcher("old", "a"), launcher("old", "b"), launcher("old", "cold", ready_since=None)]
+    outcome = planned(1, *old)
+    assert (deleted(outcome), created(outcome)) == (["cold", "b"], 1)
+    assert sorted(deleted(planned(1, *old, template_proven=True))) == ["a", "b", "cold"]
+    assert deleted(planned(0, *old[:2], template_proven=True, invalid_policies=("p",))) == []
+
+
+def test_making_room_for_a_replacement_is_not_repeated_while_it_waits():
+    no_room = "0/1 nodes are available: 1 Insufficient memory."
+    new = [launcher(NEW, ready_since=None), launcher(NEW, unschedulable=no_room, **PENDING)]
+    old = [launcher("old", "a"), launcher("old", "b")]
+    assert planned(2, *new, *old).actions == (Delete(old[1], Why.NO_ROOM),)
+    assert planned(2, *new, old[0], structs.replace(old[1], terminating=True)).actions == ()
+
+
+@pytest.mark.parametrize(
+    ("message", "gone"), [("exceeded quota: q", ["a"]), ("failed quota: q", [])]
+)
+def test_only_an_exhausted_quota_makes_old_launchers_give_way(message, gone):
+    outcome = planned(1, launcher("old", "a"), refusal=Refusal(NEW, message, 1, NOW + 5))
+    assert (deleted(outcome), created(outcome), outcome.wake_at) == (gone, 0, NOW + 5)
+
+
+def test_a_nodes_grace_keeps_only_ready_launchers():
+    launchers = launcher(NEW, "warm"), launcher(NEW, "cold", ready_since=None)
+    outcome = planned(0, *launchers, graces=(Grace(Cause.NODE, 2, NOW + 30),))
+    assert (deleted(outcome), outcome.wake_at) == (["cold"], NOW + 30)
+
+
+@pytest.mark.parametrize(
+    ("toleration", "effect", "creates"),
+    [
+        (Toleration(operator="Exists"), "NoExecute", 1),
+        (Toleration("k", "Equal", "v"), "NoSchedule", 1),
+        (Toleration("k", "", "other"), "NoSchedule", 0),
+        (Toleration("k", "Exists", effect="NoExecute"), "NoSchedule", 0),
+        (Toleration("other", "Exists"), "PreferNoSchedule", 1),
+    ],
+)
+def test_taints_are_matched_as_the_scheduler_does(toleration, effect, creates):
+    revision = structs.replace(REVISION, trial=Trial(Verdict.ACCEPTED, tolerations=(toleration,)))
+    tainted = node(taints=[{"key": "k", "value": "v", "effect": effect}])
+    assert created(planned(1, node=tainted, revision=revision)) == creates
+
+
+def test_a_doubt_about_a_delete_is_settled_before_anything_else():
+    assert planned(3, questions=(Question("x", NOW + 5, urgent=True),)).actions == (Verify("x"),)
+
+
+def test_replacement_delays_double_from_a_second_to_five_minutes():
+    memory, delays = Memory(OPTIONS), []
+    for _ in range(12):
+        failing = launcher(NEW)
+        memory.created(KEY, failing.name)
+        memory.failed(failing, NOW)
+        delays.append(memory.complete(snapshot(1), 0, 0).streak.retry_at - NOW)
+    assert delays == [0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300]
+
+
+def test_one_eviction_of_many_launchers_is_one_failure():
+    memory = Memory(OPTIONS)
+    for _ in range(8):
+        memory.failed(launcher(NEW), NOW)
+        memory.created(KEY, launcher(NEW).name)
+    assert created(plan(memory.complete(snapshot(8), 0, 0), NOW, OPTIONS)) == 8
+
+
+def test_a_long_ready_sibling_does_not_cancel_the_delay():
+    memory = Memory(OPTIONS)
+    for name in "ab":
+        memory.created(KEY, name)
+        memory.failed(launcher(NEW, name), NOW)
+    state = memory.complete(snapshot(2, launcher(NEW, ready_since=0)), 0, 0)
+    outcome = plan(state, NOW, OPTIONS)
+    assert (created(outcome), [each.code for each in outcome.reasons]) == (0, [Code.BACKOFF])
+    assert plan(state, NOW + 60, OPTIONS).streak_over
+
+
+def test_a_gang_is_sized_before_its_members_and_drops_to_one_when_any_is_placed():
+    def group(min_member):
+        return Group(KEY, group_name(KEY), "uid", 1, min_member, GANGED.template.gang.fingerprint)
+
+    def member(**fields):
+        return launcher(GANGED.template.hash, group=group_name(KEY), **fields)
+
+    def actions(*args, **fields):
+        return planned(*args, revision=GANGED, **fields).actions
+
+    assert actions(3) == (PutGroup(None, 3),)
+    assert actions(3, member(**PENDING), group=group(3)) == (Create(2),)
+    assert actions(2, member(), member(**PENDING), group=group(2)) == (PutGroup(group(2), 1),)
+    assert actions(4, member(), group=group(1)) == (Create(3),)
+    assert actions(0, member(terminating=True), group=group(1)) == ()
+    assert actions(0, group=group(1)) == (DeleteGroup(group(1)),)
+    assert actions(3, groups_problem="no CRD") == ()
+
+
+LAUNCHERS = st.builds(
+    launcher,
+    st.sampled_from([NEW, "old"]),
+    requester=st.sampled_from(["", "", "uid name", " "]),
+    terminating=st.booleans(),
+    finished=st.sampled_from(["", "", "Failed"]),
+    created=st.sampled_from([0, NOW]),
+    scheduled_at=st.sampled_from([None, 0, NOW]),
+    ready_since=st.sampled_from([None, NOW]),
+    unschedulable=st.sampled_from(["", "no room"]),
+    models=st.sampled_from(Models),
+)
+
+
+@given(
+    st.integers(0, 5),
+    st.lists(LAUNCHERS, max_size=8),
+    st.fixed_dictionaries(
+        {
+            "node": st.sampled_from([None, node(), structs.replace(node(), draining=True)]),
+            "template_proven": st.booleans(),
+            "invalid_policies": st.sampled_from([(), ("p",)]),
+            "revision": st.sampled_from([None, REVISION]),
+        }
+    ),
+    st.booleans(),
+)
+def test_no_plan_deletes_a_bound_launcher_or_overshoots(count, launchers, fields, replace_stuck):
+    outcome = plan(snapshot(count, *launchers, **fields), NOW, Options(replace_stuck=replace_stuck))
+    names = deleted(outcome)
+    assert len(names) == len(set(names))
+    assert not any(each.requester or each.terminating for each in launchers if each.name in names)
+    existing = sum(e.live and bool(e.requester or e.template_hash == NEW) for e in launchers)
+    assert created(outcome) <= max(count - existing, 0)
+    if fields["revision"] is None:
+        assert (names, created(outcome)) == ([], 0)

@@ -1,0 +1,104 @@
+"""The work queue and the rate limit, on a clock that stands still."""
+
+import asyncio
+
+import pytest
+
+from controller.runtime.metrics import Metrics, QueueMetrics
+from controller.runtime.queue import Priority, WorkQueue
+from controller.runtime.throttle import Throttle
+from tests.support.clocks import ManualClock
+from tests.support.waiting import background
+
+
+@pytest.fixture
+def clock():
+    return ManualClock()
+
+
+@pytest.fixture
+def queue(clock):
+    return WorkQueue(clock, QueueMetrics(Metrics("", list), "test"))
+
+
+def drain(queue):
+    items = [queue.pop()[0] for _ in range(len(queue))]
+    for item in items:
+        queue.done(item)
+    return items
+
+
+async def test_items_leave_by_priority_then_in_order_and_only_once(queue):
+    for item in "abcab":
+        queue.add(item, Priority.BULK)
+    queue.add("d", Priority.REPAIR)
+    queue.add("c", Priority.WAITING_REQUESTER)
+    queue.add("d", Priority.RETRY)
+    assert drain(queue) == ["c", "d", "a", "b"]
+
+
+async def test_an_item_added_while_it_runs_comes_back_only_when_it_is_done(queue):
+    queue.add("a", Priority.BULK)
+    queue.pop()
+    queue.add("a", Priority.REPAIR)
+    assert len(queue) == 0
+    queue.done("a")
+    assert queue.pop() == ("a", Priority.REPAIR)
+
+
+async def test_the_shortest_delay_wins_and_fires_once(queue, clock):
+    for delay in (30, 10, 20):
+        queue.add_after("a", delay, Priority.BULK)
+    await clock.advance(9)
+    assert drain(queue) == []
+    await clock.advance(1)
+    assert drain(queue) == ["a"]
+    await clock.advance(100)
+    assert drain(queue) == []
+
+
+async def test_backoff_grows_for_one_item_and_no_add_cuts_it_short(queue, clock):
+    queue.add("a", Priority.BULK)
+    for longest in (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 10, 10):
+        queue.failed(queue.pop()[0], Priority.RETRY)
+        queue.add("a", Priority.REPAIR)
+        queue.add("b", Priority.BULK)
+        await clock.advance(longest * 0.7)
+        assert drain(queue) == ["b"]
+        await clock.advance(longest * 0.31)
+    assert drain(queue) == ["a"]
+    assert queue.failures("a") == 0
+
+
+async def test_a_waiter_wakes_for_a_delayed_item(queue, clock):
+    queue.add_after("a", 5, Priority.BULK)
+    async with background(queue.wait()) as waiter:
+        await clock.advance(4)
+        assert not waiter.done()
+        await clock.advance(1)
+        assert waiter.done()
+
+
+async def test_the_rate_limit_allows_a_burst_and_then_its_rate(clock):
+    throttle, taken = Throttle(clock, qps=200, burst=400), []
+
+    async def take_forever():
+        while True:
+            taken.append(await throttle.take())
+
+    async with background(take_forever()):
+        await clock.advance(0)
+        assert len(taken) == 400
+        await clock.advance(1)
+        assert len(taken) == 600
+
+
+async def test_retry_after_pauses_even_an_unlimited_rate(clock):
+    throttle = Throttle(clock, qps=0, burst=1)
+    await asyncio.gather(*(throttle.take() for _ in range(1000)))
+    throttle.pause(3)
+    async with background(throttle.take()) as taker:
+        await clock.advance(2.9)
+        assert not taker.done()
+        await clock.advance(0.2)
+        assert taker.done()

@@ -1,0 +1,70 @@
+"""Flags, variables and where credentials come from."""
+
+import click
+import pytest
+from click.testing import CliRunner
+
+from controller.cli.main import main
+from controller.cli.run import ALL_FLAGS, run
+
+
+def parsed(*arguments):
+    with run.make_context("run", list(arguments)) as context:
+        return context.params
+
+
+def test_the_go_populators_flags_keep_their_spelling_and_defaults():
+    defaults = parsed()
+    assert (defaults["metrics_port"], defaults["debug_port"]) == (8002, 8003)
+    assert defaults["expectation_timeout"] == 5
+    assert (defaults["stuck_scheduling_threshold"], defaults["stuck_starting_threshold"]) == (
+        120,
+        450,
+    )
+    for spelling in (["-v=5", "-n=a"], ["--v=5", "--namespace=a"], ["-v", "5", "-n", "a"]):
+        assert (parsed(*spelling)["v"], parsed(*spelling)["namespace"]) == (5, ("a",))
+
+
+def test_a_flag_wins_over_its_variable(monkeypatch):
+    monkeypatch.setenv("POPULATOR_NODE_GRACE", "1h30m")
+    monkeypatch.setenv("POPULATOR_LEADER_ELECT", "false")
+    assert (parsed()["node_grace"], parsed()["leader_elect"]) == (5400, False)
+    given = parsed("--node-grace=500ms", "--leader-elect")
+    assert (given["node_grace"], given["leader_elect"]) == (0.5, True)
+
+
+@pytest.mark.parametrize(
+    "flag", [f for f in ALL_FLAGS if f.kind.metavar != "TEXT"], ids=lambda f: f.name
+)
+def test_a_bad_setting_exits_2_with_its_name_its_value_and_an_example_that_works(flag):
+    for name, result in (
+        (f"--{flag.name}", CliRunner().invoke(main, [f"--{flag.name}=No Good"])),
+        (flag.variable, CliRunner().invoke(main, [], env={flag.variable: "No Good"})),
+    ):
+        assert result.exit_code == 2
+        assert f'{name}: "No Good" is not' in result.stderr
+        example = result.stderr.strip().rpartition(f"for example {name}=")[2]
+        assert parsed(f"--{flag.name}={example}")[flag.field] is not None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--qps=nan"], "--qps"),
+        (["--expectation-timeout=5"], "with a unit"),
+        (["--renew-deadline=15s"], "is not shorter than --lease-duration"),
+        (["status", "-n", "a", "-A"], "exclude each other"),
+        (["--kubeconfig=/no/such/file", "status"], "/no/such/file does not exist"),
+        (["stauts"], "No such command"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(arguments, message):
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_help_lists_every_command_and_flag():
+    text = CliRunner().invoke(main, ["--help"]).stdout
+    assert all(f"--{flag.name}" in text for flag in ALL_FLAGS)
+    assert all(f"  {name} " in text for name in main.list_commands(click.Context(main)))
