@@ -1,9 +1,11 @@
 """Bounded, checked requests over kubernetes-asyncio's transport. Bodies stay as bytes."""
 
+import asyncio
+import math
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple, Self
 
 import aiohttp
@@ -23,6 +25,10 @@ Observer = Callable[[str, int, float], None]
 """Told each request's method, HTTP status (0 for none) and seconds."""
 
 _CONNECT_SECONDS = 5.0
+# Waking for a line costs more than decoding it. So in a flood, and only then, we read in batches.
+_WORTHWHILE_BATCH = 4
+_BACKLOG_BYTES = 2**18
+_CLOSED_TRANSPORT_ERRORS = (AttributeError, RuntimeError)
 _TRANSPORT_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
 
 
@@ -100,12 +106,15 @@ class Client:
 
     @asynccontextmanager
     async def stream(
-        self, path: str, query: Query, timeout: float
+        self, path: str, query: Query, timeout: float, gather: float = 0.0
     ) -> AsyncIterator[AsyncIterator[bytes]]:
-        """The lines of a long reply. One that ends mid-line is an error."""
+        """The lines of a long reply. One that ends mid-line is an error.
+
+        While several lines come in every `gather` seconds, they are read only that often.
+        """
         try:
             async with await self._open(_Request("GET", path, None, query, None, timeout)) as reply:
-                yield _lines(reply)
+                yield _lines(reply, gather)
         except _TRANSPORT_ERRORS as error:
             raise self._no_reply(error) from None
 
@@ -181,12 +190,25 @@ class Client:
         return ApiError(0, f"no reply from {self.host}: {detail or type(error).__name__}")
 
 
-async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    partial = b""
+async def _lines(response: aiohttp.ClientResponse, gather: float) -> AsyncIterator[bytes]:
+    partial, rate, last_at = b"", 0.0, time.monotonic()
     async for chunk in response.content.iter_any():
         *lines, partial = (partial + chunk).split(b"\n")
         for line in lines:
             if line:
                 yield line
+        now = time.monotonic()
+        rate = rate * math.exp(last_at - now) + len(lines)  # Lines in about the last second.
+        last_at = now
+        if rate * gather >= _WORTHWHILE_BATCH and len(chunk) < _BACKLOG_BYTES:
+            await _stop_reading(response, gather)
     if partial:
         raise ApiError(0, "the reply ended in the middle of a line")
+
+
+async def _stop_reading(response: aiohttp.ClientResponse, seconds: float) -> None:
+    if response.connection and (transport := response.connection.transport):
+        with suppress(*_CLOSED_TRANSPORT_ERRORS):
+            transport.pause_reading()
+            await asyncio.sleep(seconds)
+            transport.resume_reading()

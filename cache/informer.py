@@ -32,6 +32,8 @@ class Scope:
     resource: Resource
     namespace: str = ""
     selector: Query = field(default_factory=dict)
+    gather: float = 0.0
+    """Seconds by which an event may be delayed during a flood, to save CPU."""
 
     def __str__(self) -> str:
         return f"{self.resource} in {self.namespace}" if self.namespace else str(self.resource)
@@ -137,7 +139,9 @@ class Informer(Generic[R]):
         self.counts["watches"] += 1
         opened = False
         try:
-            async with self._client.stream(self._path, query, seconds * _SILENCE_FACTOR) as lines:
+            async with self._client.stream(
+                self._path, query, seconds * _SILENCE_FACTOR, self.scope.gather
+            ) as lines:
                 opened = True
                 self._set_state(complete=self.complete, problem=None)
                 async for line in lines:

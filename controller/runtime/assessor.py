@@ -12,7 +12,7 @@ import structlog
 from cache.clock import Clock
 from controller.model.names import Key
 from controller.planning.memory import Memory
-from controller.planning.outcome import Plan, Verify
+from controller.planning.outcome import DeleteGroup, MarkStuck, Plan, Verify
 from controller.planning.plan import plan
 from controller.planning.snapshot import Snapshot
 from controller.planning.totals import Totals
@@ -23,6 +23,8 @@ from controller.runtime.queue import Priority, WorkQueue
 
 # A few milliseconds of work, after which replies and watch events get their turn.
 _KEYS_PER_TURN = 100
+# When a whole fleet is stuck at once, labelling it must not come before any launcher.
+_HOUSEKEEPING = (MarkStuck, Verify, DeleteGroup)
 
 log = structlog.get_logger()
 
@@ -102,6 +104,6 @@ def _urgency(outcome: Plan, cause: Priority) -> Priority:
     tally = outcome.tally
     if tally.waiting and tally.missing:
         return Priority.WAITING_REQUESTER
-    if tally.refusal or isinstance(outcome.actions[0], Verify):
+    if tally.refusal or isinstance(outcome.actions[0], _HOUSEKEEPING):
         return Priority.RETRY
     return max(cause, Priority.REPAIR)

@@ -37,6 +37,9 @@ Marks = Mapping[str, int]
 _CATCH_UP_SECONDS = 0.3
 # On most clusters PodGroups will never exist, and asking often would only fill the audit log.
 _UNNEEDED_GROUPS_RETRY = 600.0
+# A requester waits on Pod events. Nothing is that urgent about a Node.
+_NODE_GATHER = 0.25
+_POD_GATHER = 0.03
 
 
 class Listener(Protocol):
@@ -69,7 +72,7 @@ class Caches:
         self._client, self._tuning, self._clock, self._health = client, tuning, clock, health
         self._state_changed = asyncio.Event()
         decode = partial(decode_node, accelerators=options.accelerators)
-        self._nodes = self._informer(Scope(NODES), decode, self._on_node)
+        self._nodes = self._informer(Scope(NODES, gather=_NODE_GATHER), decode, self._on_node)
         self._namespaces = {namespace: self._watch(namespace) for namespace in namespaces}
 
     @property
@@ -121,7 +124,7 @@ class Caches:
             node_limit=options.max_launchers_per_node,
         )
         # No label marks a requester, so the server cannot filter Pods for us.
-        pods = self._informer(Scope(PODS, namespace), decode_pod, self._on_pod)
+        pods = self._informer(Scope(PODS, namespace, gather=_POD_GATHER), decode_pod, self._on_pod)
         required = (
             self._nodes,
             pods,

@@ -21,7 +21,7 @@ class Priority(IntEnum):
     REPAIR = 1
     BULK = 2
     RETRY = 3
-    """Last, so that a key that keeps failing delays no other."""
+    """Last, so that neither a failing key nor housekeeping delays a launcher."""
 
 
 class QueueObserver(Protocol):

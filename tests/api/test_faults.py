@@ -219,3 +219,12 @@ async def test_a_changed_device_variable_in_the_dry_run_is_warned_of(world, prox
     await world.warm_pool(1, kubeconfig=proxy.kubeconfig)
     (event,) = await eventually(lambda: world.events("TemplateWarning"))
     assert "admission changes NVIDIA_VISIBLE_DEVICES" in event["message"]
+
+
+async def test_labelling_stuck_launchers_waits_for_the_fill(world, proxy):
+    await world.add_nodes(*(f"n{number}" for number in range(5)))
+    await world.apply(config("vllm", schedulerName="none"))
+    await world.set_count(3)
+    await world.start(proxy.kubeconfig, max_in_flight=1, stuck_scheduling_threshold=0)
+    await eventually(lambda: len(proxy.seen("patch", "pods")) >= 15)
+    assert proxy.seen("create", "pods")[-1].at < proxy.seen("patch", "pods")[0].at
