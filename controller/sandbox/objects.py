@@ -52,10 +52,8 @@ def policy(
     ranges: Json | None = None,
     annotations: Mapping[str, str] | None = None,
 ) -> Json:
-    selector = {
-        "labelSelector": {"matchLabels": labels or {}, "matchExpressions": expressions or []},
-        "allocatableResources": ranges or {},
-    }
+    by_label = {"matchLabels": labels or {}, "matchExpressions": expressions or []}
+    selector = {"labelSelector": by_label} | ({"allocatableResources": ranges} if ranges else {})
     entries = [{"launcherConfigName": c, "launcherCount": count} for c, count in counts.items()]
     spec = {"enhancedNodeSelector": selector, "countForLauncher": entries}
     item = _custom("LauncherPopulationPolicy", name, spec)

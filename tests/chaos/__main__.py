@@ -1,0 +1,39 @@
+"""`make chaos`."""
+
+import argparse
+import asyncio
+import sys
+from functools import partial
+
+from controller.runtime.logs import silence_logs
+from tests.chaos.run import run_chaos
+
+parser = argparse.ArgumentParser(prog="python -m tests.chaos", description="A seeded chaos run.")
+parser.add_argument("--seed", type=int, default=1)
+parser.add_argument("--minutes", type=float, default=20)
+parser.add_argument(
+    "--without-preconditions",
+    action="store_true",
+    help="strip the preconditions from deletes, to see the checker fail",
+)
+arguments = parser.parse_args()
+
+silence_logs()
+print(f"Seed {arguments.seed}, {arguments.minutes:g} minutes", flush=True)
+report = asyncio.run(
+    run_chaos(
+        arguments.seed,
+        round(arguments.minutes * 60),
+        without_preconditions=arguments.without_preconditions,
+        say=partial(print, flush=True),
+    )
+)
+for title, counts in (("Operations", report.operations), ("Faults", report.faults)):
+    print(f"\n{title}: {counts.total()}")
+    for name, count in sorted(counts.items()):
+        print(f"  {count:6}  {name.replace('_', ' ')}")
+print("\nObserved")
+for name, count in report.observed.items():
+    print(f"  {count:6}  {name}")
+print(f"\nViolations: {len(report.violations)}", *report.violations, sep="\n  ")
+sys.exit(1 if report.violations else 0)
