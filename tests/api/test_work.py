@@ -1,0 +1,44 @@
+"""Requests sent and keys dirtied, counted at two fleet sizes on the real API server."""
+
+from collections import Counter
+
+import pytest
+
+from controller.sandbox.objects import HOSTNAME, config, policy
+from tests.support.waiting import eventually
+
+
+@pytest.mark.parametrize("size", [20, 200])
+async def test_requests_and_dirty_keys_follow_the_change_and_not_the_fleet(world, size):
+    nodes = [f"n{number}" for number in range(size)]
+    await world.add_nodes(*nodes)
+    await world.apply(config("vllm", schedulerName="none"))
+    await world.set_count(1)
+    await world.start(expectation_timeout=1000)
+    await world.settle()
+
+    async def cost_of(change):
+        dirtied, sent = world.metric("fma_populator_keys_dirtied_total"), len(world.calls())
+        await change
+        await world.settle()
+        requests = Counter(call.verb for call in world.calls()[sent:] if call.verb != "watch")
+        return world.metric("fma_populator_keys_dirtied_total") - dirtied, requests
+
+    assert Counter(call.verb for call in world.calls()) == {"list": 1, "create": size + 1}
+    victim = min(await world.names())
+    beat = {
+        "conditions": [
+            {"type": "Ready", "status": "True", "lastHeartbeatTime": "2030-01-01T00:00:00Z"}
+        ]
+    }
+    assert await cost_of(world.admin.patch("Node", "n0", {"status": beat}, "status")) == (0, {})
+    touch = {"metadata": {"annotations": {"a": "b"}}}
+    assert await cost_of(world.admin.patch("Pod", victim, touch)) == (0, {})
+
+    ten = policy(
+        "ten", {"vllm": 2}, expressions=[{"key": HOSTNAME, "operator": "In", "values": nodes[:10]}]
+    )
+    assert await cost_of(world.apply(ten)) == (20, {"create": 10})
+    # Terminating, gone, and its replacement.
+    assert await cost_of(world.admin.delete("Pod", victim)) == (3, {"create": 1})
+    await eventually(lambda: world.metric("fma_launcher_pod_count"), size + 10)

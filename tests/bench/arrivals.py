@@ -1,0 +1,44 @@
+"""Notes when launchers come into being, from a watch of our own."""
+
+import asyncio
+import json
+import time
+from contextlib import asynccontextmanager
+
+from cache.resources import PODS
+from tests.bench.fleet import NAMESPACE
+from tests.support.waiting import background
+
+PATH = PODS.path(NAMESPACE)
+
+
+async def count_pods(admin):
+    page = json.loads(await admin.client.request("GET", PATH, query={"limit": "1"}))
+    return len(page["items"]) + page["metadata"].get("remainingItemCount", 0)
+
+
+class Arrivals:
+    def __init__(self):
+        self.queue = asyncio.Queue()
+
+    async def next(self, count=1):
+        """When the last of the next `count` launchers appeared, and what they are."""
+        async with asyncio.timeout(900):
+            arrived = [await self.queue.get() for _ in range(count)]
+        return arrived[-1][0], [pod for _, pod in arrived]
+
+
+@asynccontextmanager
+async def arrivals(admin, selector):
+    page = json.loads(await admin.client.request("GET", PATH, query={"limit": "1"}))
+    version = page["metadata"]["resourceVersion"]
+    query = {"watch": "true", "labelSelector": selector, "resourceVersion": version}
+    found = Arrivals()
+
+    async def follow(lines):
+        async for line in lines:
+            if line.startswith(b'{"type":"ADDED"'):
+                found.queue.put_nowait((time.monotonic(), json.loads(line)["object"]))
+
+    async with admin.client.stream(PATH, query, 3600) as lines, background(follow(lines)):
+        yield found
