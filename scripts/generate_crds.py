@@ -28,6 +28,8 @@ SCALARS: dict[str, Json] = {
     | {"pattern": rf"^[-+]?{NUMBER}([KMGTPE]i|[numkMGTPE]|[eE][-+]?{NUMBER})?$"},
     PRUNED: {"type": "object"},
 }
+# Server-side apply cannot empty a map that it merges, and an empty selector has a meaning.
+ATOMIC = {"x-kubernetes-map-type": "atomic"}
 COUNTS = {
     "nodes": ("Nodes", "Nodes that it applies to."),
     "wanted": ("Wanted", "Launchers that it calls for."),
@@ -51,6 +53,10 @@ def go(go_type: str, description: str = "", **rules: object) -> Json:
         for name, default in DEFAULTS.get(go_type, {}).items():
             fields[name]["default"] = default
         schema = {"type": "object", "properties": fields}
+        if go_type in ("LabelSelector", "NodeSelector"):
+            schema |= ATOMIC
+        if go_type == "PodSpec":
+            fields["nodeSelector"] |= ATOMIC
     return ({"description": description} if description else {}) | schema | rules
 
 

@@ -1,7 +1,7 @@
 """What happens in the demo, and what must be true after each step."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 from controller.sandbox import objects
@@ -29,6 +29,10 @@ class Step:
     ready: dict[str, int]
     bound: int
     outcome: str
+
+
+def labels_of(resources: Mapping[str, int]) -> dict[str, str]:
+    return {"nvidia.com/gpu.present": "true"} if "nvidia.com/gpu" in resources else {}
 
 
 def _pool(h100_1: int, h100_2: int) -> dict[str, int]:
@@ -81,7 +85,7 @@ class Story:
     async def set_the_scene(self) -> None:
         await self._admin.create_namespace()
         for name, resources in FLEET.items():
-            await self._admin.create(objects.node(name, resources))
+            await self._admin.create(objects.node(name, resources, labels_of(resources)))
         await self._admin.apply(objects.config(CONFIG))
         await self._admin.apply(objects.server_config("chat", CONFIG))
 

@@ -35,7 +35,7 @@ def status(wait: bool, timeout: float, output: str, **values: Any) -> None:
 
 async def _inquire(values: dict[str, Any], patience: float) -> Json:
     async with surveying(values) as survey:
-        if patience:
+        if patience > 0:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(survey.caches.run)
                 with anyio.move_on_after(patience):

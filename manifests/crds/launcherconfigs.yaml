@@ -381,6 +381,7 @@ spec:
                                                     values:
                                                       type: array
                                                       items: {type: string}
+                                            x-kubernetes-map-type: atomic
                                           optional: {type: boolean}
                                           path: {type: string}
                                       podCertificate:
@@ -468,6 +469,7 @@ spec:
                                                   values:
                                                     type: array
                                                     items: {type: string}
+                                          x-kubernetes-map-type: atomic
                                         resources:
                                           type: object
                                           properties:
@@ -1792,6 +1794,7 @@ spec:
                       nodeSelector:
                         type: object
                         additionalProperties: {type: string}
+                        x-kubernetes-map-type: atomic
                       serviceAccountName: {type: string}
                       serviceAccount: {type: string}
                       automountServiceAccountToken: {type: boolean}
@@ -1886,6 +1889,7 @@ spec:
                                               values:
                                                 type: array
                                                 items: {type: string}
+                                x-kubernetes-map-type: atomic
                               preferredDuringSchedulingIgnoredDuringExecution:
                                 type: array
                                 items:
@@ -1939,6 +1943,7 @@ spec:
                                               values:
                                                 type: array
                                                 items: {type: string}
+                                      x-kubernetes-map-type: atomic
                                     namespaces:
                                       type: array
                                       items: {type: string}
@@ -1959,6 +1964,7 @@ spec:
                                               values:
                                                 type: array
                                                 items: {type: string}
+                                      x-kubernetes-map-type: atomic
                                     matchLabelKeys:
                                       type: array
                                       items: {type: string}
@@ -1990,6 +1996,7 @@ spec:
                                                   values:
                                                     type: array
                                                     items: {type: string}
+                                          x-kubernetes-map-type: atomic
                                         namespaces:
                                           type: array
                                           items: {type: string}
@@ -2010,6 +2017,7 @@ spec:
                                                   values:
                                                     type: array
                                                     items: {type: string}
+                                          x-kubernetes-map-type: atomic
                                         matchLabelKeys:
                                           type: array
                                           items: {type: string}
@@ -2040,6 +2048,7 @@ spec:
                                               values:
                                                 type: array
                                                 items: {type: string}
+                                      x-kubernetes-map-type: atomic
                                     namespaces:
                                       type: array
                                       items: {type: string}
@@ -2060,6 +2069,7 @@ spec:
                                               values:
                                                 type: array
                                                 items: {type: string}
+                                      x-kubernetes-map-type: atomic
                                     matchLabelKeys:
                                       type: array
                                       items: {type: string}
@@ -2091,6 +2101,7 @@ spec:
                                                   values:
                                                     type: array
                                                     items: {type: string}
+                                          x-kubernetes-map-type: atomic
                                         namespaces:
                                           type: array
                                           items: {type: string}
@@ -2111,6 +2122,7 @@ spec:
                                                   values:
                                                     type: array
                                                     items: {type: string}
+                                          x-kubernetes-map-type: atomic
                                         matchLabelKeys:
                                           type: array
                                           items: {type: string}
@@ -2196,6 +2208,7 @@ spec:
                                       values:
                                         type: array
                                         items: {type: string}
+                              x-kubernetes-map-type: atomic
                             minDomains: {type: integer, format: int32}
                             nodeAffinityPolicy: {type: string}
                             nodeTaintsPolicy: {type: string}

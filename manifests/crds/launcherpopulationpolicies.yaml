@@ -57,6 +57,7 @@ spec:
                             values:
                               type: array
                               items: {type: string}
+                    x-kubernetes-map-type: atomic
                   allocatableResources:
                     description: By resource name, or accelerator.fma.llm-d.ai/<class>.
                     type: object

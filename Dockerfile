@@ -1,0 +1,19 @@
+ARG BASE=python:3.11-slim-bookworm
+
+FROM ${BASE} AS build
+RUN python3 -m venv /opt/populator
+WORKDIR /source
+COPY pyproject.toml constraints.txt README.md ./
+COPY manifests/crds manifests/crds
+COPY cache cache
+COPY controller controller
+# pip compiles the bytecode now, which a read-only root could not do later.
+RUN /opt/populator/bin/pip install --no-cache-dir -c constraints.txt . \
+    && /opt/populator/bin/pip uninstall --yes pip setuptools
+
+FROM ${BASE}
+COPY --from=build /opt/populator /opt/populator
+ENV PATH=/opt/populator/bin:/usr/local/bin:/usr/bin:/bin
+USER 65532:65532
+EXPOSE 8002
+ENTRYPOINT ["launcher-populator"]

@@ -1,0 +1,7 @@
+apiVersion: v2
+name: launcher-populator
+description: Keeps warm launcher Pods on GPU nodes for llm-d fast model actuation
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.27.0-0"

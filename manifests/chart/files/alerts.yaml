@@ -1,0 +1,59 @@
+groups:
+  - name: launcher-populator
+    rules:
+      - alert: LauncherPopulatorNoLeader
+        expr: absent(fma_populator_leader{job="launcher-populator"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica leads, so lost launchers are not replaced. Read /readyz on each replica.
+
+      - alert: LauncherPoolShort
+        # Cordoned and tainted nodes are left out: someone closed them on purpose.
+        expr: |
+          max by (namespace, lcfg_name) (
+            fma_populator_launchers_short{job="launcher-populator"}
+            - fma_populator_launchers_blocked{job="launcher-populator"}
+          ) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.lcfg_name }} is {{ $value }} launchers short. Run launcher-populator status."
+
+      - alert: LauncherRequestersWaiting
+        expr: max by (namespace, lcfg_name) (fma_populator_requesters_waiting{job="launcher-populator"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} requesters wait for a {{ $labels.lcfg_name }} launcher. Run launcher-populator status."
+
+      - alert: LaunchersStuck
+        expr: |
+          max by (namespace, lcfg_name, phase) (
+            fma_launcher_pod_count{job="launcher-populator", phase=~"stuck_.*"}
+          ) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} launchers of {{ $labels.lcfg_name }} are {{ $labels.phase }}. Run launcher-populator status."
+
+      - alert: LauncherPolicyInvalid
+        expr: max by (namespace, lpp_name) (fma_populator_policy_invalid{job="launcher-populator"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Policy {{ $labels.lpp_name }} is invalid. Its status.errors says why."
+
+      - alert: LauncherConfigMalformed
+        expr: max by (namespace, lcfg_name) (fma_populator_config_malformed{job="launcher-populator"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Config {{ $labels.lcfg_name }} is malformed. Its status.errors says why."
+
+      - alert: LauncherPopulatorWatchStale
+        expr: max by (instance, resource) (fma_populator_watch_age_seconds{job="launcher-populator"}) > 180
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} hears nothing of {{ $labels.resource }}. Check its path to the API server."

@@ -1,0 +1,74 @@
+rule_files: [../../manifests/chart/files/alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'fma_populator_leader{job="launcher-populator", instance="a"}', values: 1x5 0x10}
+      - {series: 'fma_populator_leader{job="launcher-populator", instance="b"}', values: 0x6 1x3 stale}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: LauncherPopulatorNoLeader, exp_alerts: []}
+      - eval_time: 14m
+        alertname: LauncherPopulatorNoLeader
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: No replica leads, so lost launchers are not replaced. Read /readyz on each replica.
+
+  # Two instances report at once, as they can for one scrape after a failover.
+  - interval: 1m
+    input_series:
+      - {series: 'fma_populator_launchers_short{job="launcher-populator", instance="a", lcfg_name="c"}', values: 3x20}
+      - {series: 'fma_populator_launchers_blocked{job="launcher-populator", instance="a", lcfg_name="c"}', values: 1x20}
+      - {series: 'fma_populator_launchers_short{job="launcher-populator", instance="b", lcfg_name="c"}', values: 3x20}
+      - {series: 'fma_populator_launchers_blocked{job="launcher-populator", instance="b", lcfg_name="c"}', values: 1x20}
+      - {series: 'fma_populator_launchers_short{job="launcher-populator", lcfg_name="cordoned"}', values: 4x20}
+      - {series: 'fma_populator_launchers_blocked{job="launcher-populator", lcfg_name="cordoned"}', values: 4x20}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: LauncherPoolShort, exp_alerts: []}
+      - eval_time: 16m
+        alertname: LauncherPoolShort
+        exp_alerts:
+          - exp_labels: {severity: warning, lcfg_name: c}
+            exp_annotations: {summary: c is 2 launchers short. Run launcher-populator status.}
+
+  - interval: 1m
+    input_series:
+      - {series: 'fma_populator_requesters_waiting{job="launcher-populator", namespace="ns", lcfg_name="c"}', values: 2x20}
+      - {series: 'fma_launcher_pod_count{job="launcher-populator", lcfg_name="c", phase="stuck_starting"}', values: 2x20}
+      - {series: 'fma_launcher_pod_count{job="launcher-populator", lcfg_name="c", phase="unbound"}', values: 9x20}
+      - {series: 'fma_populator_policy_invalid{job="launcher-populator", lpp_name="p"}', values: 1x20}
+      - {series: 'fma_populator_policy_invalid{job="launcher-populator", lpp_name="fine"}', values: 0x20}
+      - {series: 'fma_populator_config_malformed{job="launcher-populator", lcfg_name="c"}', values: 1x20}
+      - {series: 'fma_populator_watch_age_seconds{job="launcher-populator", instance="a", resource="pods"}', values: 0+60x20}
+      - {series: 'fma_populator_watch_age_seconds{job="launcher-populator", instance="a", resource="nodes"}', values: 55x20}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: LauncherRequestersWaiting, exp_alerts: []}
+      - {eval_time: 4m, alertname: LaunchersStuck, exp_alerts: []}
+      - {eval_time: 4m, alertname: LauncherPolicyInvalid, exp_alerts: []}
+      - {eval_time: 4m, alertname: LauncherConfigMalformed, exp_alerts: []}
+      - {eval_time: 4m, alertname: LauncherPopulatorWatchStale, exp_alerts: []}
+      - eval_time: 11m
+        alertname: LauncherRequestersWaiting
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ns, lcfg_name: c}
+            exp_annotations: {summary: 2 requesters wait for a c launcher. Run launcher-populator status.}
+      - eval_time: 11m
+        alertname: LaunchersStuck
+        exp_alerts:
+          - exp_labels: {severity: warning, lcfg_name: c, phase: stuck_starting}
+            exp_annotations: {summary: 2 launchers of c are stuck_starting. Run launcher-populator status.}
+      - eval_time: 11m
+        alertname: LauncherPolicyInvalid
+        exp_alerts:
+          - exp_labels: {severity: warning, lpp_name: p}
+            exp_annotations: {summary: Policy p is invalid. Its status.errors says why.}
+      - eval_time: 11m
+        alertname: LauncherConfigMalformed
+        exp_alerts:
+          - exp_labels: {severity: warning, lcfg_name: c}
+            exp_annotations: {summary: Config c is malformed. Its status.errors says why.}
+      - eval_time: 11m
+        alertname: LauncherPopulatorWatchStale
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, resource: pods}
+            exp_annotations: {summary: a hears nothing of pods. Check its path to the API server.}

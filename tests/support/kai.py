@@ -1,0 +1,23 @@
+"""The little of KAI that tests stand in for."""
+
+from controller.sandbox.admin import resource_of
+from controller.sandbox.objects import OURS, config, label
+
+
+def gang_config(name, queue="serving"):
+    item = config(name, schedulerName="kai-scheduler")
+    item["metadata"]["annotations"] = {OURS + "gang": "true"}
+    labels = {"kai.scheduler/queue": queue, "kai.scheduler/preemptibility": "non-preemptible"}
+    item["spec"]["podTemplate"]["metadata"] = {"labels": labels}
+    return item
+
+
+async def place(world, pod, node):
+    binding = {"metadata": {"name": pod}, "target": {"kind": "Node", "name": node}}
+    path = resource_of("Pod").path(world.namespace, pod, "binding")
+    await world.admin.client.request("POST", path, binding)
+
+
+async def min_members(world):
+    groups = await world.admin.items("PodGroup")
+    return {label(group, "node-name"): group["spec"]["minMember"] for group in groups}
