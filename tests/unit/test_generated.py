@@ -1,8 +1,10 @@
-"""The scripts that write files into the project."""
+"""Files that are generated, or that must agree with the code."""
 
 import json
+import re
 
-from scripts import generate_crds
+from scripts import document_settings, generate_crds
+from tests.support.reference import ROOT
 from scripts.generate_layout import CURRENT, build_table, format_table
 
 GO_SOURCE = """
@@ -46,3 +48,20 @@ def test_the_field_table_is_whole_and_in_the_scripts_format():
 def test_the_crds_are_what_their_script_writes():
     committed = {path.name: path.read_text() for path in generate_crds.FOLDER.iterdir()}
     assert committed == generate_crds.files()
+
+
+def test_the_settings_page_lists_the_flags_as_the_code_has_them():
+    assert document_settings.PAGE.read_text() == document_settings.page()
+
+
+def test_every_file_and_heading_that_the_docs_point_to_exists():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        text = page.read_text()
+        for path in re.findall(r"manifests/[\w./-]*\w", text):
+            assert (ROOT / path).exists(), (page.name, path)
+        for path, heading in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if heading else []
+            slugs = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert not heading or heading in slugs, (page.name, heading)
