@@ -77,6 +77,7 @@ class Client:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._credentials.stop_refreshing()
         with anyio.move_on_after(2, shield=True):
             for transport in self._transports:
                 await transport.close()
@@ -121,7 +122,7 @@ class Client:
     async def _open(self, request: _Request) -> aiohttp.ClientResponse:
         credentials = self._credentials
         if credentials.due:
-            await credentials.refresh(credentials.generation)
+            credentials.refresh_in_background()
         refreshed = False
         while True:
             generation = credentials.generation
@@ -185,8 +186,8 @@ class Client:
     def _no_reply(self, error: Exception) -> ApiError:
         if isinstance(error, TimeoutError):
             return ApiError(0, f"no reply from {self.host} in time", "Timeout")
-        # The text of a response error can quote request headers.
-        detail = "" if isinstance(error, aiohttp.ClientResponseError) else str(error)
+        # Other errors can quote request headers, or a proxy's URL with its password.
+        detail = str(error) if isinstance(error, OSError | aiohttp.ClientPayloadError) else ""
         return ApiError(0, f"no reply from {self.host}: {detail or type(error).__name__}")
 
 

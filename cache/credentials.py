@@ -76,6 +76,7 @@ class Credentials:
         self._context = source.context
         self._reload_at = 0.0
         self._lock = asyncio.Lock()
+        self._refreshing: asyncio.Task[None] | None = None
 
     @classmethod
     async def load(cls, source: Source) -> "Credentials":
@@ -86,6 +87,15 @@ class Credentials:
     @property
     def due(self) -> bool:
         return time.time() >= self._reload_at
+
+    def refresh_in_background(self) -> None:
+        """The old token still works, so a slow plugin must not hold up a Lease renewal."""
+        if self._refreshing is None or self._refreshing.done():
+            self._refreshing = asyncio.create_task(self.refresh(self.generation))
+
+    def stop_refreshing(self) -> None:
+        if self._refreshing:
+            self._refreshing.cancel()
 
     async def refresh(self, seen_generation: int) -> None:
         async with self._lock:
@@ -185,4 +195,5 @@ def _proxy_for(server: str) -> str | None:
         with suppress(ValueError):
             if ipaddress.ip_address(host) in ipaddress.ip_network(exempt.strip(), strict=False):
                 return None
-    return proxies.get(url.scheme)
+    proxy = proxies.get(url.scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy

@@ -2,6 +2,9 @@
 
 import msgspec
 
+UNREADABLE = "Unreadable"
+"""Our own reason, for a reply that is not what the API promises."""
+
 # A confused proxy must not be able to park us for a day.
 _LONGEST_RETRY_AFTER = 300.0
 

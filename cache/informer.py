@@ -15,7 +15,7 @@ import anyio
 
 from cache.client import Client, Query
 from cache.clock import Clock, doubling, jittered
-from cache.errors import ApiError
+from cache.errors import UNREADABLE, ApiError
 from cache.protocol import identify, pages, read_event
 from cache.resources import Resource
 from cache.store import Store, store_name
@@ -148,6 +148,9 @@ class Informer(Generic[R]):
                     self._apply(line)
             self.heard_at = self._clock.monotonic()
         except ApiError as error:
+            if error.reason == UNREADABLE:
+                # Watching again from the same version would bring the same line.
+                self._set_state(complete=False, problem=None)
             # A watch that breaks is routine. It is a problem once we cannot open another.
             if not opened or error.status:
                 raise

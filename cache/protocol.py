@@ -2,15 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from cache.client import Client, Query
-from cache.errors import ApiError
+from cache.errors import UNREADABLE, ApiError
+from cache.nesting import decode_at_any_depth
 
 T = TypeVar("T")
-E = TypeVar("E")
 
 
 class Identity(msgspec.Struct, rename="camel", gc=False):
@@ -44,11 +44,18 @@ class Event(msgspec.Struct, gc=False):
 # Not strict, so that versions are read as numbers.
 _OBJECT = msgspec.json.Decoder(_Object, strict=False)
 _PAGE = msgspec.json.Decoder(Page, strict=False)
+_WHOLE = msgspec.json.Decoder(dict[str, Any])
 _EVENT = msgspec.json.Decoder(Event)
 
 
-def identify(encoded: msgspec.Raw) -> Identity:
+def identify(encoded: bytes | msgspec.Raw) -> Identity:
     return read_reply(_OBJECT.decode, encoded).metadata
+
+
+def read_object(reply: bytes | msgspec.Raw) -> dict[str, Any]:
+    """A whole object, known to have metadata."""
+    identify(reply)
+    return read_reply(_WHOLE.decode, reply)
 
 
 def read_event(line: bytes) -> Event:
@@ -72,9 +79,9 @@ async def pages(client: Client, path: str, query: Query, size: int) -> AsyncIter
         await asyncio.sleep(0)
 
 
-def read_reply(decode: Callable[[E], T], encoded: E) -> T:
+def read_reply(decode: Callable[[msgspec.Raw], T], encoded: bytes | msgspec.Raw) -> T:
     """A reply that cannot be read is as good as none: a write may or may not have been stored."""
     try:
-        return decode(encoded)
+        return decode_at_any_depth(decode, encoded)
     except (ValueError, msgspec.DecodeError) as error:
-        raise ApiError(0, f"the API server's reply is unreadable: {error}") from None
+        raise ApiError(0, f"the API server's reply is unreadable: {error}", UNREADABLE) from None

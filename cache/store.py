@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 import msgspec
 import structlog
 
+from cache.nesting import decode_at_any_depth
 from cache.protocol import Identity
 
 R = TypeVar("R")
@@ -41,7 +42,7 @@ class Store(Generic[R]):
         """The record for an object, without storing it."""
         old = self.records.get(name)
         try:
-            new = self.decode(encoded)
+            new = decode_at_any_depth(self.decode, encoded)
         except ValueError as error:
             # It still exists, so its last readable state is nearer the truth than a deletion.
             self.undecodable += 1

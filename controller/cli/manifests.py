@@ -11,7 +11,7 @@ import msgspec
 
 from controller.cli.documents import read_documents
 from controller.cli.errors import BadInput, warn
-from controller.launcher.stored import as_stored
+from controller.launcher.stored import stored_template
 from controller.model.fields import InvalidError, Json, as_list, as_map, as_text, invalid
 from controller.model.names import API_VERSION, is_object_name
 
@@ -55,7 +55,7 @@ class Manifest:
         template = self.spec.get("podTemplate") if isinstance(self.spec, dict) else None
         if not isinstance(template, dict):
             return self.spec
-        return self.spec | {"podTemplate": template | {"spec": as_stored(template.get("spec"))}}
+        return self.spec | {"podTemplate": stored_template(template)}
 
     def __str__(self) -> str:
         return f"{self.origin} ({self.kind} {self.name})"

@@ -17,6 +17,7 @@ from controller.model.configs import decode_config
 from controller.model.fields import show
 from controller.model.names import is_label_value, is_object_name
 from controller.planning.options import Options
+from controller.planning.revisions import revise
 
 
 class _Dumper(yaml.SafeDumper):
@@ -26,7 +27,9 @@ class _Dumper(yaml.SafeDumper):
 
 # kubectl reads more plain scalars as numbers and booleans than PyYAML does, so those are quoted.
 _Dumper.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"([-+.0-9][-+.0-9eEoO_]*|[yYnN])$"), "-+.0123456789yYnN"
+    "tag:yaml.org,2002:float",
+    re.compile(r"([-+.0-9][-+.0-9a-fA-FoOxX_]*|[yYnN])$"),
+    "-+.0123456789yYnN",
 )
 
 
@@ -50,6 +53,8 @@ def render(
         template = stored if as_stored else _template(manifest, options)
         for warning in with_gpu_limit(template).warnings:
             warn(f"{manifest}: {warning}")
+        if error := revise(decode_config(manifest.encoded()), None, options).error:
+            warn(f"{manifest}: the controller would create no launcher from it: {error}")
         if not manifest.uid:
             warn(f"{manifest}: it has no metadata.uid, so its hashes differ from a stored config's")
         elif template.hash != stored.hash:

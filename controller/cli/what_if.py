@@ -4,16 +4,16 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 
-from msgspec import structs
-
 from controller.cli.errors import BadInput
 from controller.cli.manifests import CONFIG, POLICY, Manifest, blaming
 from controller.cli.survey import Survey
+from controller.launcher.template import tolerations_of
 from controller.model.configs import Config, decode_config, decode_server_config
 from controller.model.fields import InvalidError
+from controller.model.nodes import Toleration
 from controller.model.policies import Policy, decode_policy
 from controller.planning.options import Options
-from controller.planning.revisions import Verdict, revise
+from controller.planning.revisions import Revision, Trial, Verdict, revise
 from controller.runtime.settings import ALL_NAMESPACES
 
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
@@ -48,12 +48,22 @@ def apply(survey: Survey, manifest: Manifest) -> None:
     elif manifest.kind == CONFIG:
         old_config = fleet.configs.get(ref)
         stored = replace(_over(old_config, manifest), spec=manifest.stored_spec())
+        added = _added_by_admission(fleet.revisions.get(ref))
         fleet.apply_config(old_config, decode_config(stored.encoded()), now)
         revision = fleet.revisions.get(ref)
         if revision and revision.trial.verdict is Verdict.UNTRIED:
-            fleet.apply_trial(ref, structs.replace(revision.trial, verdict=Verdict.ACCEPTED))
+            tolerations = (*revision.trial.tolerations, *added)
+            fleet.apply_trial(ref, Trial(Verdict.ACCEPTED, tolerations=tolerations))
     else:
         fleet.apply_server_config(None, decode_server_config(manifest.encoded()), now)
+
+
+def _added_by_admission(live: Revision | None) -> list[Toleration]:
+    """We make no dry run, and take it that a new template would get the same."""
+    if live is None or live.template is None:
+        return []
+    written = tolerations_of(live.template.pod)
+    return [each for each in live.trial.tolerations if each not in written]
 
 
 def _policy(manifest: Manifest, options: Options) -> Policy:

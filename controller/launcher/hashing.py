@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+from functools import lru_cache
 from typing import Any
 
 from controller.launcher import go_json
@@ -18,6 +19,7 @@ def template_hash(pod: Json) -> str:
     return _digest(hashed_bytes(pod))
 
 
+@lru_cache(maxsize=1024)
 def config_hash(template: str, node: str) -> str:
     return _digest(f"{template};node={node}".encode())
 

@@ -59,7 +59,7 @@ def prepare_share(pod: Json) -> list[str]:
     annotations["gpu-fraction-container-name"] = names.INFERENCE_CONTAINER
     return [
         f"the template has {present[0]}, so the GPU is charged twice, to the launcher and to its "
-        "requester; shares belong on requesters"
+        "requester, and KAI may refuse the binder's own launchers; shares belong on requesters"
     ]
 
 
@@ -90,12 +90,7 @@ def gang_of(config: Config, pod: Json, scheduler: str) -> Gang | None:
     return Gang(*shared, hashlib.sha256(msgspec.json.encode(shared)).hexdigest()[:16])
 
 
-def pod_group(gang: Gang, key: Key, min_member: int, *, as_patch: bool = False) -> Json:
-    """In a merge patch a null removes its field. In a new object it is left out."""
-
-    def fields(values: Mapping[str, object]) -> Json:
-        return {name: value for name, value in values.items() if as_patch or value is not None}
-
+def pod_group(gang: Gang, key: Key, min_member: int) -> Json:
     labels = {
         names.MANAGED_BY: names.PROGRAM,
         names.CONFIG_NAME: key.config,
@@ -106,10 +101,14 @@ def pod_group(gang: Gang, key: Key, min_member: int, *, as_patch: bool = False) 
         "apiVersion": "scheduling.run.ai/v2alpha2",
         "kind": "PodGroup",
         "metadata": {
-            "name": group_name(key),
-            "labels": fields(labels),
+            "name": group_name(key, gang.fingerprint),
+            "labels": _present(labels),
             "annotations": {names.FULL_NODE_NAME: key.node, names.GANG_SETTINGS: gang.fingerprint},
             "ownerReferences": [gang.owner],
         },
-        "spec": fields({**gang.spec, "minMember": min_member}),
+        "spec": _present({**gang.spec, "minMember": min_member}),
     }
+
+
+def _present(fields: Mapping[str, object]) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}

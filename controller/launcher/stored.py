@@ -7,7 +7,8 @@ the same ones, and a template read from a file needs them before it is compared 
 from collections.abc import Iterator
 from typing import Any
 
-from controller.launcher.layout import LIST, POINTER, structs
+from controller.launcher.layout import LIST, MAP, POINTER, structs
+from controller.model.fields import Json
 
 DEFAULTS: dict[str, dict[str, object]] = {
     "AzureDiskVolumeSource": {"fsType": "ext4", "readOnly": False},
@@ -23,11 +24,20 @@ PRUNED = "ObjectMeta"
 """The schema gives the metadata of a volume claim template no fields, so all are dropped."""
 
 
-def as_stored(value: Any, go_type: str = "PodSpec") -> Any:
+def stored_template(template: Json) -> Json:
+    metadata = template.get("metadata")
+    if isinstance(metadata, dict):
+        metadata = {part: as_stored(value, MAP + "string") for part, value in metadata.items()}
+    return {"metadata": metadata, "spec": as_stored(template.get("spec"), "PodSpec")}
+
+
+def as_stored(value: Any, go_type: str) -> Any:
     """Unknown fields and values of the wrong type pass through, to be reported later."""
     go_type = go_type.removeprefix(POINTER)
     if go_type.startswith(LIST) and isinstance(value, list):
         return [as_stored(item, go_type.removeprefix(LIST)) for item in value]
+    if go_type.startswith(MAP) and isinstance(value, dict):
+        return {key: item for key, item in value.items() if item is not None}
     if go_type not in structs() or not isinstance(value, dict):
         return value
     if go_type == PRUNED:

@@ -87,7 +87,8 @@ def launcher_pod(template: Template, node: str, hostname: str | None, name: str 
     if label != node:
         notes[names.FULL_NODE_NAME] = node
     if template.gang:
-        notes[names.POD_GROUP] = group_name(Key("", node, metadata["labels"][names.CONFIG_NAME]))
+        key = Key(metadata.get("namespace", ""), node, metadata["labels"][names.CONFIG_NAME])
+        notes[names.POD_GROUP] = group_name(key, template.gang.fingerprint)
         notes[kai.SKIP_GROUPER] = "true"
     if name:
         metadata["name"] = name

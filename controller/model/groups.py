@@ -1,4 +1,4 @@
-"""The KAI PodGroups that we own, one for each key of a gang config."""
+"""The KAI PodGroups that we own, for the keys of gang configs."""
 
 import msgspec
 from msgspec import Struct, field
@@ -14,13 +14,14 @@ class Group(Struct, frozen=True):
     uid: str
     version: int
     min_member: int
-    settings: str = ""
-    """A fingerprint of what we last wrote. Comparing fields would loop where KAI prunes one."""
     terminating: bool = False
 
 
-def group_name(key: Key) -> str:
-    return names.shortened(f"launcher-{key.config}-{key.node}", f"{key.config}/{key.node}")
+def group_name(key: Key, settings: str) -> str:
+    """`settings` is the fingerprint of the group's queue, priority and owner."""
+    return names.shortened(
+        f"launcher-{key.config}-{key.node}", f"{key.config}/{key.node}/{settings}"
+    )
 
 
 class _Metadata(Struct, rename="camel"):
@@ -51,7 +52,8 @@ def decode_group(encoded: Encoded) -> Group | None:
     meta = group.metadata
     node = meta.annotations.get(names.FULL_NODE_NAME, "")
     key = Key(meta.namespace, node, meta.labels.get(names.CONFIG_NAME, ""))
-    if meta.name != group_name(key) or meta.labels.get(names.MANAGED_BY) != names.PROGRAM:
+    name = group_name(key, meta.annotations.get(names.GANG_SETTINGS, ""))
+    if meta.name != name or meta.labels.get(names.MANAGED_BY) != names.PROGRAM:
         return None
     return Group(
         key,
@@ -59,6 +61,5 @@ def decode_group(encoded: Encoded) -> Group | None:
         meta.uid,
         version_number(meta.resource_version),
         group.spec.min_member,
-        meta.annotations.get(names.GANG_SETTINGS, ""),
         meta.deletion_timestamp is not None,
     )

@@ -41,6 +41,7 @@ class Launcher(Struct, frozen=True, gc=False):
     """The phase and its reason, once the Pod has ended."""
     scheduled_at: float | None = None
     ready_since: float | None = None
+    unready_since: float | None = None
     unschedulable: str = ""
     """The scheduler's reason for leaving the Pod pending."""
     waiting: str = ""
@@ -166,10 +167,12 @@ def _launcher(pod: _Pod) -> Launcher:
     meta, notes, status = pod.metadata, pod.metadata.annotations, pod.status
     created = _epoch(meta.creation_timestamp, 0.0)
     scheduled_at = created if pod.spec.node_name else None
-    ready_since, unschedulable = None, ""
+    ready_since, unready_since, unschedulable = None, None, ""
     for condition in status.conditions:
         if condition.type == "Ready" and condition.status == "True":
             ready_since = _epoch(condition.last_transition_time, created)
+        elif condition.type == "Ready":
+            unready_since = _epoch(condition.last_transition_time, created)
         elif condition.type == "PodScheduled" and pod.spec.node_name:
             scheduled_at = _epoch(condition.last_transition_time, created)
         elif condition.type == "PodScheduled" and condition.reason == "Unschedulable":
@@ -194,6 +197,7 @@ def _launcher(pod: _Pod) -> Launcher:
         finished=_ending(status),
         scheduled_at=scheduled_at,
         ready_since=ready_since,
+        unready_since=unready_since,
         unschedulable=intern(unschedulable),
         waiting=intern(waiting.reason) if waiting else "",
         models=_models(notes.signature),

@@ -14,7 +14,7 @@ T = TypeVar("T")
 def decode_as(decoder: msgspec.json.Decoder[T], encoded: Encoded) -> T:
     try:
         return decoder.decode(encoded)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidError(str(error)) from None
 
 

@@ -37,14 +37,14 @@ class Fleet:
         self.groups_problems: dict[str, str] = {}  # by namespace; "" stands for all of them
         self._graces = Graces()
         self._invalid: dict[str, dict[str, Policy]] = {}  # by namespace, then by name
-        self._groups: dict[str, dict[Key, Group]] = {}  # by node
+        self._groups: dict[str, tuple[Group, ...]] = {}  # by node
 
     def snapshot(self, key: Key) -> Snapshot:
         config = (key.namespace, key.config)
         demand = self.occupancy.demand(key)
         revision = self.revisions.get(config)
-        group = self._groups[key.node].get(key) if key.node in self._groups else None
-        uses_groups = group or (revision and revision.template and revision.template.gang)
+        groups = tuple(each for each in self._groups.get(key.node, ()) if each.key == key)
+        uses_groups = groups or (revision and revision.template and revision.template.gang)
         launchers = self.occupancy.launchers(key)
         return Snapshot(
             key=key,
@@ -56,7 +56,7 @@ class Fleet:
             template_proven=self._is_proven(config),
             invalid_policies=self._invalid_policies_of(config),
             graces=self._graces.of(key, demand.requesters),
-            group=group,
+            groups=groups,
             groups_problem=self.groups_problem(key.namespace) if uses_groups else None,
         )
 
@@ -70,7 +70,8 @@ class Fleet:
 
     def keys_on(self, node: str) -> set[Key]:
         asked = (Key(namespace, node, config) for namespace, config in self.types.asks_of(node))
-        return {*asked, *self.occupancy.keys_on(node), *self._groups.get(node, ())}
+        grouped = (group.key for group in self._groups.get(node, ()))
+        return {*asked, *self.occupancy.keys_on(node), *grouped}
 
     def apply_node(self, old: Node | None, new: Node | None, now: float) -> set[Key]:
         name = new.name if new else old.name if old else ""
@@ -139,7 +140,7 @@ class Fleet:
         launchers = [pod for pod in (old, new) if isinstance(pod, Launcher)]
         if len(launchers) == 2 and _same_but_for_version(*launchers):
             # The new version is stored all the same: a delete needs it as its precondition.
-            self.occupancy.set_pod(old, new)
+            self.occupancy.update_version(launchers[1])
             return set()
         configs = {(each.namespace, each.config) for each in launchers if each.ready}
         proven = {config: self._is_proven(config) for config in configs}
@@ -151,11 +152,11 @@ class Fleet:
         return dirty
 
     def apply_group(self, old: Group | None, new: Group | None, now: float) -> set[Key]:
-        for group, state in ((old, None), (new, new)):
-            if group:
-                on_node = self._groups.get(group.key.node, {})
-                _set(on_node, group.key, state)
-                _set(self._groups, group.key.node, on_node or None)
+        if old:
+            others = tuple(each for each in self._groups[old.key.node] if each != old)
+            _set(self._groups, old.key.node, others or None)
+        if new:
+            self._groups[new.key.node] = (*self._groups.get(new.key.node, ()), new)
         if old and new and _same_but_for_version(old, new):
             return set()
         return {group.key for group in (old, new) if group}
@@ -189,7 +190,7 @@ class Fleet:
         return keys
 
     def _group_keys(self) -> set[Key]:
-        return {key for on_node in self._groups.values() for key in on_node}
+        return {group.key for on_node in self._groups.values() for group in on_node}
 
     def _keys_in_rollout(self, config: Ref) -> Iterable[Key]:
         template = self.revisions[config].template

@@ -1,40 +1,51 @@
-"""The PodGroup of a key."""
+"""The PodGroups of a key.
 
-from controller.model.groups import group_name
+A group's settings never change. A template with another queue or priority gets another group, so
+that a typo there cannot move running launchers, or make bound ones preemptible.
+"""
+
+from controller.model.groups import Group, group_name
 from controller.planning.draft import Draft
 from controller.planning.outcome import Code, DeleteGroup, PutGroup
 
 
-def tend_group(draft: Draft, joining: int) -> bool:
-    """Plans for a group with this many more members. Returns whether they can be created now."""
+def tend_groups(draft: Draft, joining: int | None) -> bool:
+    """Plans for this many new members, and returns whether they can be created now.
+
+    With None, groups are only shrunk and removed.
+    """
     snapshot = draft.snapshot
-    gang = draft.template.gang if draft.template else None
-    group = snapshot.group
-    if gang is None and group is None:
+    gang = draft.template.gang if draft.template and joining is not None else None
+    if gang is None and not snapshot.groups:
         return True
     if snapshot.groups_problem is not None:
         if gang:
             draft.say(Code.NO_POD_GROUPS, snapshot.groups_problem or "PodGroups are being listed")
         return gang is None
-    if group and group.terminating:
-        return gang is None
 
-    name = group_name(snapshot.key)
-    in_group = [launcher for launcher in snapshot.launchers if launcher.group == name]
+    groups = {group.name: group for group in snapshot.groups}
+    current = group_name(snapshot.key, gang.fingerprint) if gang else None
+    for name in sorted(groups.keys() - {current}):
+        _tend(draft, name, groups[name], joining=0)
+    return current is None or _tend(draft, current, groups.get(current), joining or 0)
+
+
+def _tend(draft: Draft, name: str, group: Group | None, joining: int) -> bool:
+    """Returns whether the group is as it should be."""
+    if group and group.terminating:
+        return False
+    in_group = [launcher for launcher in draft.snapshot.launchers if launcher.group == name]
     members = [each for each in in_group if each.live and each.name not in draft.leaving]
-    size = len(members) + (joining if gang else 0)
-    if size == 0:
+    if not members and not joining:
         # A member that is still shutting down keeps it in use.
         if group and not in_group:
             draft.actions.append(DeleteGroup(group))
-        return gang is None
+        return False
 
     # KAI places no member until `minMember` fit. After that, only 1 is safe for the survivors.
     placed = any(member.scheduled_at is not None for member in members)
-    min_member = 1 if placed else size
-    outdated = group and gang and group.settings != gang.fingerprint
-    if group and group.min_member == min_member and not outdated:
+    min_member = 1 if placed else len(members) + joining
+    if group and group.min_member == min_member:
         return True
-    if group or gang:
-        draft.actions.append(PutGroup(group, min_member))
-    return gang is None
+    draft.actions.append(PutGroup(group, min_member))
+    return False

@@ -28,11 +28,10 @@ class Memory:
     def complete(self, cached: Snapshot, pod_version: int, group_version: int) -> Snapshot:
         key = cached.key
         launchers = self.pods.overlay(key, cached.launchers, pod_version)
-        groups = self.groups.overlay(key, (cached.group,) if cached.group else (), group_version)
         return structs.replace(
             cached,
             launchers=launchers,
-            group=groups[0] if groups else None,
+            groups=self.groups.overlay(key, cached.groups, group_version),
             refusal=self._refusals.get(key),
             streak=self._streaks.get(key),
             questions=self._questions(key),
@@ -61,12 +60,14 @@ class Memory:
 
     def failed(self, launcher: Launcher, now: float) -> None:
         streak = self._streaks.get(launcher.key)
-        if streak is None:
-            self._streaks[launcher.key] = Streak(1, now, retry_at=now)
+        if streak is None or streak.template_hash != launcher.template_hash:
+            self._streaks[launcher.key] = Streak(launcher.template_hash, 1, now, retry_at=now)
         elif launcher.name in streak.replacements:
             options = self._options
             delay = _doubling(streak.failures, options.replace_backoff, options.replace_backoff_max)
-            self._streaks[launcher.key] = Streak(streak.failures + 1, now, now + delay)
+            self._streaks[launcher.key] = Streak(
+                launcher.template_hash, streak.failures + 1, now, now + delay
+            )
 
     def _questions(self, key: Key) -> tuple[Question, ...]:
         timeout = self._options.expectation_timeout

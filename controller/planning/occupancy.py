@@ -72,6 +72,13 @@ class Occupancy:
                 if (namespace, requester.server_config) not in self._config_of:
                     yield requester
 
+    def update_version(self, launcher: Launcher) -> None:
+        """For a launcher that is otherwise unchanged."""
+        launchers = self._sites[launcher.node][launcher.namespace].launchers
+        launchers[launcher.config] = tuple(
+            launcher if each.name == launcher.name else each for each in launchers[launcher.config]
+        )
+
     def set_pod(
         self, old: Launcher | Requester | None, new: Launcher | Requester | None
     ) -> list[Shift]:

@@ -4,7 +4,7 @@ from controller.model.duration import format_time
 from controller.model.nodes import CORDON, Node, Toleration
 from controller.planning import retention, stuck
 from controller.planning.draft import Draft
-from controller.planning.gangs import tend_group
+from controller.planning.gangs import tend_groups
 from controller.planning.options import Options
 from controller.planning.outcome import Code, Create, Phase, Plan, Tally, Verify, Why
 from controller.planning.revisions import Revision, Verdict
@@ -21,8 +21,9 @@ def plan(snapshot: Snapshot, now: float, options: Options) -> Plan:
 
     revision = _usable_revision(draft)
     if revision is None:
-        if not snapshot.launchers:
-            tend_group(draft, joining=0)
+        # A template that waits for its dry run may be about to fill its group.
+        if not any(reason.code is Code.CONFIG_UNTRIED for reason in draft.reasons):
+            tend_groups(draft, joining=None)
     elif snapshot.node is None or snapshot.node.draining:
         _vacate(draft)
     else:
@@ -84,7 +85,7 @@ def _vacate(draft: Draft) -> None:
         draft.say(Code.NODE_DRAINED, "the node has the drain annotation")
     for launcher in (*draft.finished, *draft.stale, *draft.current):
         draft.delete(launcher, why)
-    tend_group(draft, joining=0)
+    tend_groups(draft, joining=None)
 
 
 def _remove(draft: Draft, phases: list[Phase], *, replaceable: bool, admissible: bool) -> None:
@@ -95,12 +96,12 @@ def _remove(draft: Draft, phases: list[Phase], *, replaceable: bool, admissible:
         retention.retire_stale(draft)
     if draft.options.replace_stuck and replaceable and len(draft.current) <= draft.idle_wanted:
         for launcher, phase in zip(draft.snapshot.launchers, phases, strict=True):
-            if phase in stuck.STUCK_PHASES and launcher.live:
+            if phase in stuck.STUCK_PHASES and stuck.is_past_hope(launcher, draft):
                 draft.delete(launcher, Why.STUCK)
 
 
 def _refill(draft: Draft, count: int, streak_over: bool) -> None:
-    group_is_ready = tend_group(draft, joining=count)
+    group_is_ready = tend_groups(draft, joining=count)
     if not count:
         return
     streak, refusal = draft.snapshot.streak, draft.refusal
@@ -124,6 +125,8 @@ def _streak_is_over(draft: Draft) -> bool:
     streak = draft.snapshot.streak
     if streak is None:
         return False
+    if draft.template and draft.template.hash != streak.template_hash:
+        return True
     ready = [x.ready_since for x in (*draft.bound, *draft.current) if x.ready_since is not None]
     if ready or not draft.wanted:
         since = max(min(ready, default=streak.retry_at), streak.failed_at)

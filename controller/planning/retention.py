@@ -7,21 +7,8 @@ from controller.model.pods import Launcher, Models
 from controller.planning.draft import Draft
 from controller.planning.graces import Cause
 from controller.planning.outcome import Code, Why
-from controller.planning.revisions import is_over_quota
+from controller.planning.room import replacements_without_room
 
-_KUBE_SCHEDULER = "nodes are available"
-# What kube-scheduler says when removing another Pod from the node could help.
-_ROOM_WORDS = (
-    "Insufficient",
-    "Too many pods",
-    "free ports",
-    "anti-affinity",
-    "volume count",
-    "no available disk",
-    "ReadWriteOncePod",
-    "allocate all claims",
-    "topology spread",
-)
 _GRACE_TEXTS = {
     Cause.NODE: "the node changed, so its Ready launchers stay",
     Cause.DEMAND: "demand fell, so launchers that hold models stay",
@@ -58,7 +45,7 @@ def retire_stale(draft: Draft) -> None:
     _trim_surplus(draft, warm, Why.STALE)
     standing_in = warm[: draft.idle_wanted]
     # Counted from the wanted number, so that planning again does not delete more.
-    keep = max(draft.idle_wanted - _replacements_without_room(draft), 0)
+    keep = max(draft.idle_wanted - replacements_without_room(draft), 0)
     for launcher in reversed(standing_in[keep:]):
         draft.delete(launcher, Why.NO_ROOM)
     if standing_in[:keep]:
@@ -90,16 +77,3 @@ def _in_grace(draft: Draft, launcher: Launcher, position: int) -> bool:
             draft.say(Code(grace.cause.value), text, grace.until, grace.count)
             return True
     return False
-
-
-def _replacements_without_room(draft: Draft) -> int:
-    over_quota = draft.refusal is not None and is_over_quota(draft.refusal.message)
-    pending = sum(_lacks_room(launcher.unschedulable) for launcher in draft.current)
-    return pending + (draft.missing if over_quota else 0)
-
-
-def _lacks_room(scheduler_says: str) -> bool:
-    """A mistyped nodeSelector or claim name is unschedulable too, and must not cost the pool."""
-    if _KUBE_SCHEDULER in scheduler_says:
-        return any(word in scheduler_says for word in _ROOM_WORDS)
-    return bool(scheduler_says)

@@ -69,12 +69,7 @@ def revise(config: Config, previous: Revision | None, options: Options) -> Revis
         return Revision(None, error=str(error))
     if previous and previous.template == template:
         return previous
-    tolerations = tolerations_of(template.pod)
-    if previous and previous.template:
-        # A full quota can keep the dry run from answering. Admission will likely add the same.
-        written = tolerations_of(previous.template.pod)
-        tolerations += tuple(each for each in previous.trial.tolerations if each not in written)
-    return Revision(template, Trial(tolerations=tolerations))
+    return Revision(template, Trial(tolerations=tolerations_of(template.pod)))
 
 
 def steady_words(message: str, name: str) -> str:

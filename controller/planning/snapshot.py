@@ -24,6 +24,7 @@ class Refusal(Struct, frozen=True):
 class Streak(Struct, frozen=True):
     """Launchers of this key that failed one after another."""
 
+    template_hash: str
     failures: int
     failed_at: float
     retry_at: float
@@ -51,7 +52,7 @@ class Snapshot(Struct, frozen=True):
     """Whether a launcher of the current template is Ready, on any node."""
     invalid_policies: tuple[str, ...] = ()
     graces: tuple[Grace, ...] = ()
-    group: Group | None = None
+    groups: tuple[Group, ...] = ()
     groups_problem: str | None = None
     """None if PodGroups can be used, and empty while that is still unknown."""
     # The rest is the leader's own memory.

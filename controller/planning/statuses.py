@@ -91,7 +91,7 @@ def _status(
     else:
         ready, reason, message = "True", "LaunchersReady", "All wanted launchers are Ready."
     earlier = subject.status.get("conditions") or [{}]
-    unchanged = earlier[0].get("status") == ready
+    unchanged = earlier[0].get("status") == ready and "lastTransitionTime" in earlier[0]
     condition = {
         "type": "Ready",
         "status": ready,

@@ -22,6 +22,14 @@ def phase_of(launcher: Launcher, draft: Draft) -> Phase:
     return Phase.UNBOUND if draft.before(overdue_at) else Phase.STUCK_STARTING
 
 
+def is_past_hope(launcher: Launcher, draft: Draft) -> bool:
+    """FMA's clock runs from scheduling, so by it one failed probe makes an old launcher stuck."""
+    since = launcher.unready_since
+    return launcher.live and (
+        since is None or not draft.before(since + draft.options.stuck_starting_threshold)
+    )
+
+
 def report_progress(launcher: Launcher, phase: Phase, draft: Draft) -> None:
     """Says what a launcher is waiting for, and keeps its label true."""
     if not launcher.live or launcher.name in draft.leaving:

@@ -86,7 +86,7 @@ class Assessor:
         view = self.view(key, priority)
         if view is None:
             return
-        outcome = view[1]
+        snapshot, outcome = view
         self._memory.planned(key, outcome)
         if self._totals.set(key, outcome.tally):
             self._on_totals(key.namespace)
@@ -95,9 +95,10 @@ class Assessor:
         if outcome.actions:
             self._writes.add(key, _urgency(outcome, priority))
         for reason in outcome.reasons:
-            if reason.until is not None:
+            if reason.until is not None and snapshot.revision and snapshot.revision.template:
                 config = self._caches.fleet.configs[key.namespace, key.config]
-                self._recorder.record(hold_note(config, key, reason), once_per=(key, reason))
+                note = hold_note(config, key, reason, snapshot.revision.template.hash)
+                self._recorder.record(note, once_per=(key, reason))
 
 
 def _urgency(outcome: Plan, cause: Priority) -> Priority:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 
 import anyio
 
@@ -11,6 +12,8 @@ from controller.runtime.health import Health
 from controller.runtime.throttle import Throttle
 
 _PERMISSION_PROBLEM_SECONDS = 60.0
+# The rest is for connecting and sending.
+_SHARE_OF_LEASE = 0.8
 
 
 class Gate:
@@ -40,22 +43,29 @@ class Gate:
         query: Query | None = None,
         headers: Query | None = None,
         needed_for: str = "",
+        outlasts_stop: bool = False,
     ) -> bytes:
         """Once we may not write this never returns: the end of the term cancels its caller.
 
         If `needed_for` is given, a missing permission fails readiness under that name.
+        With `outlasts_stop`, a leader that stops waits for the reply before it releases the Lease.
         """
         async with self._slots:
             await self.throttle.take()
-            seconds = min(self._authority(), self._client.timeout)
+            seconds = min(self._authority() * _SHARE_OF_LEASE, self._client.timeout)
             if self.closed or seconds <= 0:
                 await anyio.sleep_forever()
             # The server then gives up on a slow write before a successor could miss it.
             query = {**(query or {}), "timeout": f"{max(int(seconds * 1000), 1)}ms"}
-            self.in_flight += 1
+            self.in_flight += outlasts_stop
             try:
                 reply = await self._client.request(
-                    method, path, body, query=query, headers=headers, guard=self._guard
+                    method,
+                    path,
+                    body,
+                    query=query,
+                    headers=headers,
+                    guard=partial(self._guard, seconds),
                 )
             except ApiError as error:
                 if error.status == 429:
@@ -64,10 +74,10 @@ class Gate:
                     self._health.report(needed_for, error.advice(path), _PERMISSION_PROBLEM_SECONDS)
                 raise
             finally:
-                self.in_flight -= 1
+                self.in_flight -= outlasts_stop
         self._health.clear(needed_for)
         return reply
 
-    def _guard(self) -> None:
-        if self._authority() <= 0:
-            raise ConnectionAbortedError("the Lease ran out before the request was sent")
+    def _guard(self, server_timeout: float) -> None:
+        if self._authority() < server_timeout:
+            raise ConnectionAbortedError("the Lease could run out before the request is handled")

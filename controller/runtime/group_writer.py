@@ -23,21 +23,20 @@ class GroupWriter:
     async def put(self, snapshot: Snapshot, action: PutGroup) -> None:
         key, existing = snapshot.key, action.existing
         template = snapshot.revision.template if snapshot.revision else None
-        assert template
-        body: Json = {"metadata": {}, "spec": {"minMember": action.min_member}}
-        if template.gang:
-            body = pod_group(template.gang, key, action.min_member, as_patch=bool(existing))
         try:
             if existing:
-                self._note(key, await self._patch(key, body))
+                resize = {"spec": {"minMember": action.min_member}}
+                self._note(action, key, await self._patch(key, existing.name, resize))
             else:
-                self._note(key, await self._create(key, body))
+                assert template and template.gang
+                body = pod_group(template.gang, key, action.min_member)
+                self._note(action, key, await self._create(key, body))
         except ApiError as error:
             if existing and error.status == 404:
                 self._note_gone(existing)
                 return
-            if is_refusal(error):
-                message = refusal_text(error, group_name(key))
+            if template and template.gang and is_refusal(error):
+                message = refusal_text(error, group_name(key, template.gang.fingerprint))
                 self._memory.refused(key, template.hash, message, self._clock.now())
             raise
 
@@ -55,20 +54,24 @@ class GroupWriter:
 
     async def _create(self, key: Key, body: Json) -> bytes:
         try:
-            return await self._gate.send("POST", POD_GROUPS.path(key.namespace), body)
+            return await self._gate.send(
+                "POST", POD_GROUPS.path(key.namespace), body, outlasts_stop=True
+            )
         except ApiError as error:
             if error.reason != "AlreadyExists":
                 raise
         # Either a reply was lost, or the group has lost the label that we watch by.
-        return await self._patch(key, body)
+        return await self._patch(key, body["metadata"]["name"], body)
 
-    async def _patch(self, key: Key, body: Json) -> bytes:
-        return await self._gate.send("PATCH", POD_GROUPS.path(key.namespace, group_name(key)), body)
+    async def _patch(self, key: Key, name: str, body: Json) -> bytes:
+        return await self._gate.send(
+            "PATCH", POD_GROUPS.path(key.namespace, name), body, outlasts_stop=True
+        )
 
-    def _note(self, key: Key, reply: bytes) -> None:
+    def _note(self, action: PutGroup, key: Key, reply: bytes) -> None:
         group = read_reply(decode_group, reply)
-        if group is None:
-            raise ApiError(422, "admission removes the labels that mark a PodGroup as ours")
+        if group is None or group.min_member != action.min_member:
+            raise ApiError(422, "admission alters the labels or the minMember of our PodGroups")
         self._memory.groups.note(key, group.name, Write(group, self._clock.now()))
 
     def _note_gone(self, group: Group) -> None:

@@ -18,7 +18,7 @@ _UNTIL = names.OURS + "until"
 _COUNT = names.OURS + "count"
 
 
-def hold_note(config: Config, key: Key, reason: Reason) -> Note:
+def hold_note(config: Config, key: Key, reason: Reason, template_hash: str) -> Note:
     return Note(
         config,
         reason.code,
@@ -27,6 +27,7 @@ def hold_note(config: Config, key: Key, reason: Reason) -> Note:
         labels={HOLD: reason.code},
         annotations={
             names.FULL_NODE_NAME: key.node,
+            names.TEMPLATE_HASH: template_hash,
             _UNTIL: repr(reason.until),
             _COUNT: str(reason.count),
         },
@@ -46,7 +47,9 @@ def with_hold(snapshot: Snapshot, event: Json, now: float) -> Snapshot:
         if not now < until < 2 * now:
             return snapshot
         if code == Code.BACKOFF:
-            return structs.replace(snapshot, streak=Streak(count, now, until))
+            return structs.replace(
+                snapshot, streak=Streak(notes[names.TEMPLATE_HASH], count, now, until)
+            )
         grace = Grace(Cause(code), count, until)
         return structs.replace(snapshot, graces=(*snapshot.graces, grace))
     return snapshot

@@ -20,7 +20,7 @@ from cache.client import Client
 from cache.clock import Clock
 from cache.errors import ApiError
 from cache.informer import Informer, Scope
-from cache.protocol import read_reply
+from cache.protocol import read_object
 from cache.resources import LEASES
 from cache.store import Store
 from controller.model import names
@@ -50,6 +50,7 @@ class Elector:
         self._seen_at = -math.inf
         self._renewed_at = -math.inf
         self._may_hold = False
+        self._rewound = False
         self._changed = asyncio.Event()
         selector = {"fieldSelector": f"metadata.name={settings.lease_name}"}
         self.informer: Informer[Json] = Informer(
@@ -159,14 +160,17 @@ class Elector:
         body = {"metadata": metadata | {"annotations": notes}, "spec": self._spec | spec}
         path = self._path if current else LEASES.path(self._settings.lease_namespace)
         reply = await self._client.request("PUT" if current else "POST", path, body)
-        self._observe(read_reply(msgspec.json.decode, reply))
+        self._observe(read_object(reply))
         self._exists = True
 
     async def _read(self) -> None:
         try:
-            self._observe(
-                read_reply(msgspec.json.decode, await self._client.request("GET", self._path))
-            )
+            known = self._last_seen
+            lease = read_object(await self._client.request("GET", self._path))
+            if known and _version(lease) < _version(known):
+                # etcd was restored from a backup, so no version that we hold means anything.
+                self._last_seen, self._renewed_at, self._rewound = None, -math.inf, True
+            self._observe(lease)
             self._exists = True
         except ApiError as error:
             if error.status != 404:
@@ -174,10 +178,7 @@ class Elector:
             self._exists = False
 
     def _observe(self, lease: Json) -> None:
-        def version(of: Json) -> int:
-            return int(of["metadata"]["resourceVersion"])
-
-        if self._last_seen is None or version(lease) > version(self._last_seen):
+        if self._last_seen is None or _version(lease) > _version(self._last_seen):
             self._last_seen, self._seen_at = lease, self._clock.monotonic()
             self._changed.set()
             if self._holder not in ("", self.identity):
@@ -204,7 +205,7 @@ class Elector:
     def _handover(self) -> Marks | None:
         if self._last_seen is None:
             return None
-        if self._exists and not self._holder:
+        if self._exists and not self._holder and not self._rewound:
             with suppress(KeyError, msgspec.DecodeError):
                 written = self._last_seen["metadata"]["annotations"][HANDOVER]
                 return msgspec.json.decode(written, type=dict[str, int])
@@ -217,3 +218,7 @@ class Elector:
             self._health.report(source, f"{error.message}; create it, or set --lease-namespace")
         else:
             self._health.report(source, error.advice(LEASES))
+
+
+def _version(lease: Json) -> int:
+    return int(lease["metadata"].get("resourceVersion", 0))

@@ -53,11 +53,11 @@ class PodWriter:
         key, node, revision = snapshot.key, snapshot.node, snapshot.revision
         assert node and revision and revision.template
         template, config = revision.template, (key.namespace, key.config)
-        if message := self._recent_quota_answer(snapshot, template.hash):
+        repeated = self._memory.uncertain_name(key)
+        if not repeated and (message := self._recent_quota_answer(snapshot, template.hash)):
             self._memory.refused(key, template.hash, message, self._clock.now())
             return
 
-        repeated = self._memory.uncertain_name(key)
         name = repeated or new_name(template)
         hostname = node.labels.get(names.HOSTNAME)
         if warning := hostname_warning(node.name, hostname):
@@ -70,10 +70,12 @@ class PodWriter:
                 PODS.path(key.namespace),
                 launcher_pod(template, node.name, hostname, name),
                 needed_for=f"creating Pods in {key.namespace}",
+                outlasts_stop=True,
             )
         except ApiError as error:
-            if error.reason == "AlreadyExists":
-                await self.verify(key, name)
+            # Admission comes before storage, so a quota refuses a repeat that was in fact stored.
+            may_exist = error.reason == "AlreadyExists" or (repeated and is_refusal(error))
+            if may_exist and await self.verify(key, name):
                 self._memory.created(key, name)
                 return
             if not error.uncertain and not repeated:
@@ -111,10 +113,16 @@ class PodWriter:
                 PODS.path(key.namespace, launcher.name),
                 {"apiVersion": "v1", "kind": "DeleteOptions", "preconditions": preconditions},
                 needed_for=f"deleting Pods in {key.namespace}",
+                outlasts_stop=True,
             )
         except ApiError as error:
             if error.status in (404, 409):
-                await self.verify(key, launcher.name, launcher)
+                current = await self.verify(key, launcher.name, launcher)
+                if current == launcher:
+                    raise
+                if current is None or current.terminating:
+                    # It may have been our own delete, repeated after a dead connection.
+                    self._note_failure(action)
                 return
             if error.uncertain:
                 self._note_deleted(action, doubted=True)
@@ -134,16 +142,20 @@ class PodWriter:
                 needed_for=f"labelling Pods in {launcher.namespace}",
             )
         except ApiError as error:
-            if error.status not in (404, 409):
+            outdated = error.status in (404, 409)
+            if not outdated or await self.verify(launcher.key, launcher.name, launcher) == launcher:
                 raise
-            await self.verify(launcher.key, launcher.name, launcher)
             return
-        if isinstance(patched := read_reply(decode_pod, reply), Launcher):
-            self._memory.pods.note(launcher.key, launcher.name, Write(patched, self._clock.now()))
+        patched = read_reply(decode_pod, reply)
+        if not isinstance(patched, Launcher) or patched.labelled_stuck == launcher.labelled_stuck:
+            raise ApiError(422, f"admission undoes changes to the label {names.STUCK}")
+        self._memory.pods.note(launcher.key, launcher.name, Write(patched, self._clock.now()))
         if action.explanation:
             self._recorder.record(Note(launcher, "LauncherStuck", action.explanation))
 
-    async def verify(self, key: Key, name: str, last_known: Launcher | None = None) -> None:
+    async def verify(
+        self, key: Key, name: str, last_known: Launcher | None = None
+    ) -> Launcher | None:
         """Asks the API server about one Pod, and lays the answer over the cache."""
         earlier = self._memory.pods.of(key).get(name)
         last_known = last_known or (earlier.record if earlier else None)
@@ -159,19 +171,25 @@ class PodWriter:
         pod, now = read_reply(decode_pod, reply) if reply else None, self._clock.now()
         if isinstance(pod, Launcher) and pod.key == key:
             self._memory.pods.note(key, name, Write(pod, now, times_asked=asked))
-        elif last_known:
+            return pod
+        if last_known:
             self._memory.pods.note(key, name, Write(last_known, now, gone=True))
         elif reply is None and asked < _LOOKS_FOR_A_LOST_CREATE:
             self._memory.pods.note(key, name, Write(None, now, times_asked=asked))
         else:
             self._memory.pods.forget(key, name)
+        return None
 
     def _note_deleted(self, action: Delete, *, doubted: bool) -> None:
-        launcher, now = action.launcher, self._clock.now()
-        write = Write(launcher, now, gone=True, doubted=doubted)
+        launcher = action.launcher
+        write = Write(launcher, self._clock.now(), gone=True, doubted=doubted)
         self._memory.pods.note(launcher.key, launcher.name, write)
+        self._note_failure(action)
+
+    def _note_failure(self, action: Delete) -> None:
+        launcher = action.launcher
         if action.why in (Why.FINISHED, Why.STUCK):
-            self._memory.failed(launcher, now)
+            self._memory.failed(launcher, self._clock.now())
             reason = "LauncherFinished" if launcher.finished else "LauncherReplaced"
             cause = launcher.finished or launcher.unschedulable or launcher.waiting or "not Ready"
             message = f"deleted launcher {launcher.name} on {launcher.node}: {cause}"

@@ -44,6 +44,7 @@ class WorkQueue(Generic[T]):
         self._failures: dict[T, int] = {}
         # Lanes and heap may hold outdated entries. `_ready` and `_due` say which ones count.
         self._lanes: list[deque[T]] = [deque() for _ in Priority]
+        self._lane_sizes = [0] * len(Priority)
         self._due: dict[T, tuple[float, Priority]] = {}
         self._heap: list[tuple[float, int, T]] = []
         self._sequence = count()
@@ -62,6 +63,9 @@ class WorkQueue(Generic[T]):
             self._observer.added()
         elif queued[0] <= priority:
             return
+        else:
+            self._lane_sizes[queued[0]] -= 1
+        self._lane_sizes[priority] += 1
         self._ready[item] = (priority, queued[1] if queued else self._clock.monotonic())
         self._lanes[priority].append(item)
         self._has_ready.set()
@@ -74,9 +78,12 @@ class WorkQueue(Generic[T]):
         ):
             self._schedule(item, moment, priority)
 
-    async def wait(self) -> None:
-        """Until `pop` has something to give."""
-        while not self._ready:
+    def has(self, lowest: Priority) -> bool:
+        """Whether `pop` would give an item of this priority or a higher one."""
+        return any(self._lane_sizes[: lowest + 1])
+
+    async def wait(self, lowest: Priority = Priority.RETRY) -> None:
+        while not self.has(lowest):
             self._has_ready.clear()
             await self._has_ready.wait()
 
@@ -88,6 +95,7 @@ class WorkQueue(Generic[T]):
                 queued = self._ready.get(item)
                 if queued and queued[0] == priority:
                     del self._ready[item]
+                    self._lane_sizes[priority] -= 1
                     now = self._running[item] = self._clock.monotonic()
                     self._observer.waited(now - queued[1])
                     return item, queued[0]

@@ -31,6 +31,22 @@ from controller.runtime.queue import Priority, WorkQueue
 log = structlog.get_logger()
 
 
+def worker_limits(workers: int) -> list[Priority]:
+    """The lowest priority that each worker takes. Slow failures then cannot occupy them all."""
+    urgent, anything = workers // 8, max(workers // 4, 1)
+    bulk = workers - urgent - anything
+    return [Priority.REPAIR] * urgent + [Priority.BULK] * bulk + [Priority.RETRY] * anything
+
+
+def _next_to_try(actions: tuple[Action, ...], failures: int) -> Action:
+    """An action that keeps failing gives way to other kinds first, and then to its own."""
+    if not failures:
+        return actions[0]
+    leaders = {type(action): action for action in reversed(actions)}.values()
+    in_turn = sorted(actions, key=lambda action: action not in leaders)
+    return in_turn[failures % len(in_turn)]
+
+
 class Reconciler:
     def __init__(
         self,
@@ -45,14 +61,16 @@ class Reconciler:
         self._pods, self._groups = pods, groups
         self._succeeded = metrics.reconciles.labels("success")
         self._failed = metrics.reconciles.labels("error")
-        self._turn = asyncio.Lock()
+        self._turns = {priority: asyncio.Lock() for priority in Priority}
 
-    async def work(self) -> None:
+    async def work(self, lowest: Priority) -> None:
         while True:
             # The key is chosen once a token is there, so the rate limit never reorders work.
-            async with self._turn:
-                await self._queue.wait()
+            async with self._turns[lowest]:
+                await self._queue.wait(lowest)
                 await self._gate.throttle.wait()
+            if not self._queue.has(lowest):
+                continue
             if self._gate.closed:
                 await anyio.sleep_forever()
             key, priority = self._queue.pop()
@@ -64,8 +82,7 @@ class Reconciler:
         try:
             view = self._assessor.view(key, priority)
             if view and (actions := view[1].actions):
-                # An action that keeps failing gives way to the key's others.
-                await self._perform(view[0], actions[failures % len(actions)])
+                await self._perform(view[0], _next_to_try(actions, failures))
         except Exception as error:  # A fault in one key must not stop the others.
             self._failed.inc()
             if isinstance(error, ApiError):

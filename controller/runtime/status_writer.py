@@ -33,6 +33,13 @@ _PASSES_PER_INTERVAL = 4
 log = structlog.get_logger()
 
 
+class _Table(msgspec.Struct, rename="camel"):
+    column_definitions: list[Json] | None = None
+
+
+_TABLE = msgspec.json.Decoder(_Table)
+
+
 class _Written(NamedTuple):
     sent: Json
     stored: Json
@@ -85,7 +92,8 @@ class StatusWriter:
                     pause = max(error.retry_after, self._interval * (1 if error.uncertain else 5))
                     self._not_before[subject.meta.uid] = self._clock.monotonic() + pause
                     self._dirty.add(subject.meta.namespace)
-            await self._clock.sleep(self._interval / _PASSES_PER_INTERVAL)
+            passes = 1 if self._writing() else _PASSES_PER_INTERVAL
+            await self._clock.sleep(self._interval / passes)
 
     def _wanted_statuses(self) -> list[tuple[Policy | Config, Json]]:
         fleet = self._caches.fleet
@@ -154,8 +162,8 @@ class StatusWriter:
             reply = await self._gate.send(
                 "GET", resource.path(namespace), query=query, headers=_AS_TABLE
             )
-            columns = read_reply(msgspec.json.decode, reply).get("columnDefinitions") or ()
-            keeps = any(column["name"] == "Wanted" for column in columns)
+            columns = read_reply(_TABLE.decode, reply).column_definitions or ()
+            keeps = any(column.get("name") == "Wanted" for column in columns)
             self._keeps_counts[resource] = (keeps, self._clock.monotonic())
         return keeps
 

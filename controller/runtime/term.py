@@ -21,7 +21,7 @@ from controller.runtime.health import Health
 from controller.runtime.metrics import Metrics, QueueMetrics
 from controller.runtime.pod_writer import PodWriter
 from controller.runtime.queue import Priority, WorkQueue
-from controller.runtime.reconciler import Reconciler
+from controller.runtime.reconciler import Reconciler, worker_limits
 from controller.runtime.settings import Settings
 from controller.runtime.status_writer import StatusWriter
 from controller.runtime.throttle import Throttle
@@ -94,8 +94,8 @@ class Term:
                 tasks.start_soon(self._recorder.run, name="events")
                 for _ in range(_TRIAL_WORKERS):
                     tasks.start_soon(self._trials.work, name="dry run")
-                for _ in range(self._settings.max_in_flight):
-                    tasks.start_soon(self._reconciler.work, name="write")
+                for lowest in worker_limits(self._settings.max_in_flight):
+                    tasks.start_soon(self._reconciler.work, lowest, name="write")
                 await self._caches.wait_until_any_usable()
                 await _until(lambda: len(self.queues["plan"]) == 0)
                 self.assessed = True

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable
 
-import msgspec
+import structlog
 from msgspec import structs
 
 from cache.clock import Clock, doubling
 from cache.errors import ApiError
-from cache.protocol import read_reply
+from cache.protocol import read_object, read_reply
 from cache.resources import PODS
+from controller.launcher.claims import resource_maps
 from controller.launcher.fixed_parts import VISIBLE_DEVICES
+from controller.launcher.hashing import all_containers
 from controller.launcher.template import Template, is_built_from, launcher_pod, tolerations_of
 from controller.model import names
 from controller.model.fields import Json
 from controller.model.names import Key
+from controller.model.nodes import Toleration
 from controller.model.pods import decode_pod
 from controller.planning.fleet import Fleet
 from controller.planning.memory import FIRST_REFUSAL_DELAY
@@ -33,6 +36,8 @@ from controller.runtime.queue import Priority, QueueObserver, WorkQueue
 from controller.runtime.refusals import is_refusal, is_rejection, refusal_text
 
 _NO_NODE = "dry-run"
+
+log = structlog.get_logger()
 
 
 class Trials:
@@ -65,6 +70,9 @@ class Trials:
                 await self._settle(config)
             except ApiError as error:
                 self.queue.failed(config, Priority.RETRY, error.retry_after)
+            except Exception:  # A fault with one config must not stop the others.
+                log.exception("cannot try a template", config=config)
+                self.queue.failed(config, Priority.RETRY)
             else:
                 self.queue.done(config)
 
@@ -105,11 +113,33 @@ class Trials:
                 message = refusal_text(error, name)
             else:
                 raise
-            return structs.replace(before, verdict=verdict, message=message)
+            tolerations = before.tolerations
+            if verdict is Verdict.OVER_QUOTA and before.verdict is not verdict:
+                tolerations += await self._tolerations_given_before(key, template)
+            return Trial(verdict, message, tolerations, before.warnings)
         if not is_built_from(read_reply(decode_pod, reply), template, key):
             return structs.replace(before, verdict=Verdict.REFUSED, message=ALTERED)
-        admitted = msgspec.json.decode(reply)
+        admitted = read_object(reply)
         return Trial(Verdict.ACCEPTED, "", tolerations_of(admitted), _device_warnings(admitted))
+
+    async def _tolerations_given_before(
+        self, key: Key, template: Template
+    ) -> tuple[Toleration, ...]:
+        """Those that an existing launcher has for the resources that the new one names.
+
+        A full quota hides admission's additions. Without them no tainted node would get a create,
+        so no old launcher there would make room, and the quota would stay full.
+        """
+        occupancy = self._fleet.occupancy
+        nodes = occupancy.nodes_of((key.namespace, key.config))
+        launchers = (each for n in nodes for each in occupancy.launchers(key._replace(node=n)))
+        if (launcher := next(launchers, None)) is None:
+            return ()
+        reply = await self._gate.send("GET", PODS.path(key.namespace, launcher.name))
+        containers = all_containers(template.pod["spec"])
+        named = {name for each in containers for side in resource_maps(each) for name in side}
+        given = tolerations_of(read_object(reply))
+        return tuple(toleration for toleration in given if toleration.key in named)
 
 
 def _device_warnings(admitted: Json) -> tuple[str, ...]:

@@ -97,3 +97,12 @@ async def test_a_broken_kubeconfig_is_named_without_quoting_it(tmp_path, text):
     with pytest.raises(CredentialsError, match="cannot use kubeconfig") as error:
         await Credentials.load(Source(str(tmp_path / "config")))
     assert "s3cret" not in str(error.value)
+
+
+@pytest.mark.parametrize("proxy", ["user:s3cret@127.0.0.1:1", "http://user:s3cret/x@127.0.0.1:1"])
+async def test_a_proxys_password_is_never_quoted(tmp_path, proxy):
+    write_kubeconfig(tmp_path / "config", {"server": "https://127.0.0.1:1", "proxy-url": proxy}, {})
+    async with Client(await Credentials.load(Source(str(tmp_path / "config"))), "test") as client:
+        with pytest.raises(ApiError, match="no reply") as error:
+            await client.request("GET", "/")
+    assert "s3cret" not in error.value.message

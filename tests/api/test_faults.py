@@ -1,10 +1,13 @@
 """A bad network between us and the API server."""
 
+import asyncio
 import json
 import math
 
+import msgspec
 import pytest
 
+from cache.resources import PODS
 from controller.cli.demo import launcher_for
 from controller.sandbox.objects import config, policy, server_config
 from tests.support.proxy import first_do, lose_reply, refuse, reply_with
@@ -228,3 +231,74 @@ async def test_labelling_stuck_launchers_waits_for_the_fill(world, proxy):
     await world.start(proxy.kubeconfig, max_in_flight=1, stuck_scheduling_threshold=0)
     await eventually(lambda: len(proxy.seen("patch", "pods")) >= 15)
     assert proxy.seen("create", "pods")[-1].at < proxy.seen("patch", "pods")[0].at
+
+
+async def test_a_pod_nested_too_deeply_to_decode_stops_nothing(world):
+    (launcher,) = await world.warm_pool(1)
+    depths = '{"f:a":' * 1500 + "{}" + "}" * 1500
+    entry = '{"manager":"m","operation":"Update","apiVersion":"v1","fieldsType":"FieldsV1"'
+    patch = f'{{"metadata":{{"managedFields":[{entry},"fieldsV1":{depths}}}]}}}}'
+    path = PODS.path(world.namespace, launcher)
+    assert depths.encode() in await world.admin.client.request("PATCH", path, msgspec.Raw(patch))
+    await world.settle()
+    await world.restart()
+    assert written(world) == (1, 0)
+
+
+async def test_a_lost_create_is_not_mistaken_for_a_full_quota(world, proxy):
+    await world.set_quota(2)
+    warm = await world.warm_pool(1, kubeconfig=proxy.kubeconfig)
+    proxy.hold("pods")
+    proxy.inject(lose_reply(504), "create", "pods")
+    await world.apply(config("vllm", "example.test/launcher:missing"))
+    await eventually(lambda: [call.code for call in world.calls("create")][-1], 403)
+    await world.settle(**LAGGING)
+    assert warm < await world.names()
+
+
+async def test_deletes_that_keep_failing_back_off_and_do_not_hold_up_a_create(world, proxy):
+    await world.warm_pool(8, kubeconfig=proxy.kubeconfig)
+    proxy.inject(refuse(409, "Conflict"), "delete", "pods", times=math.inf)
+    await world.stop()
+    for name in await world.names():
+        await world.finish(name)
+    await world.set_count(1)
+    await world.start(proxy.kubeconfig)
+    await eventually(lambda: written(world), (9, 0))
+    created_at = proxy.seen("create", "pods")[-1].at
+    assert sum(request.at < created_at for request in proxy.seen("delete", "pods")) == 1
+    await eventually(lambda: world.metric("workqueue_retries_total", name="write") > 3)
+
+
+async def test_creates_that_hang_leave_a_worker_for_a_requester(world, proxy):
+    await world.warm_pool(1, kubeconfig=proxy.kubeconfig, request_timeout=600)
+    await world.add_nodes(*(f"slow{number}" for number in range(20)), labels={"slow": "yes"})
+    await eventually(lambda: len(world.stored("create")), 21)
+    hang = first_do(lambda _: asyncio.Event().wait())
+    proxy.inject(
+        hang, "create", "pods", times=14, when=lambda r: b"-slow-" in r.body and not r.dry_run
+    )
+    await world.apply(config("slow"), policy("slow", {"slow": 1}, {"slow": "yes"}))
+    await eventually(lambda: len(proxy.seen("create", "pods")), 21 + 14)
+    await world.request("r1")
+    await world.request("r2")
+    await eventually(lambda: len(world.stored("create")), 22)
+    assert len(await world.names("n1")) == 2
+
+
+async def test_a_finished_launcher_is_reported_even_if_the_deletes_reply_is_lost(world, proxy):
+    (launcher,) = await world.warm_pool(1, kubeconfig=proxy.kubeconfig)
+    proxy.inject(lose_reply(), "delete", "pods")
+    await world.finish(launcher)
+    assert len(await eventually(lambda: world.events("LauncherFinished"))) == 1
+
+
+@pytest.mark.parametrize("body", [b"{}", b"[]", b"<h1>"])
+async def test_a_reply_of_the_wrong_shape_is_retried(world, proxy, body):
+    for verb in ("get", "create", "update", "patch", "list"):
+        for resource in ("leases", "pods", "launcherconfigs"):
+            proxy.inject(reply_with(body), verb, resource, when=lambda _: True)
+    await world.warm_pool(1, kubeconfig=proxy.kubeconfig, leader_elect=True)
+    await eventually(lambda: len(proxy.seen("update", "leases")) > 1)
+    assert await world.errors(CONFIG, "vllm") == ""
+    assert written(world) == (1, 0)

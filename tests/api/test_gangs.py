@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from controller.sandbox.objects import OURS, annotation, config, policy
+from controller.sandbox.objects import OURS, annotation, config, label, policy
 from tests.support.kai import gang_config, min_members, place
 from tests.support.proxy import lose_reply, refuse
 from tests.support.reference import needs_reference
@@ -93,17 +93,26 @@ async def test_turning_the_gang_on_replaces_no_launcher(world):
 
 
 @needs_reference
-async def test_a_group_follows_its_queue_and_comes_back_if_deleted(gang):
+async def test_a_new_queue_gets_a_new_group_and_running_members_stay_in_theirs(gang):
     await gang.start()
     await eventually(gang.counts, {"n1": 3, "n2": 3})
-    await gang.admin.delete("PodGroup", name_of((await gang.admin.items("PodGroup"))[0]))
-    await gang.apply(gang_config("vllm", queue="other"))
+    bound = min(await gang.names("n1"))
+    await place(gang, bound, "n1")
+    await eventually(gang.ready, {"n1": 1})
+    await gang.bind(bound, await gang.request("r1"))
+    await gang.apply(gang_config("vllm", queue="typo"))
 
-    async def queues():
-        return [group["spec"]["queue"] for group in await gang.admin.items("PodGroup")]
+    async def groups():
+        found = await gang.admin.items("PodGroup")
+        return sorted(
+            (label(g, "node-name"), g["spec"]["queue"], g["spec"]["minMember"]) for g in found
+        )
 
-    await eventually(queues, ["other", "other"])
-    await eventually(lambda: min_members(gang), {"n1": 3, "n2": 3})
+    expected = [("n1", "serving", 1), ("n1", "typo", 2), ("n2", "typo", 3)]
+    await eventually(groups, expected)
+    lost = next(g for g in await gang.admin.items("PodGroup") if g["spec"]["queue"] == "typo")
+    await gang.admin.delete("PodGroup", name_of(lost))
+    await eventually(groups, expected)
 
 
 @needs_reference

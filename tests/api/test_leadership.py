@@ -9,7 +9,7 @@ import pytest
 from cache.errors import ApiError
 from controller.sandbox.objects import config
 from controller.sandbox.processes import free_port
-from tests.support.proxy import refuse
+from tests.support.proxy import refuse, reply_with
 from tests.support.replica import SHORT_LEASE, fetch
 from tests.support.waiting import eventually
 
@@ -186,3 +186,19 @@ async def test_variables_configure_the_process_and_it_serves_its_routes(world):
     assert "write" in dump["queues"]
     assert "plan" in dump["tasks"]
     assert all(json.loads(line)["event"] for line in replica.log.read_text().splitlines())
+
+
+async def test_a_lease_whose_version_goes_backwards_is_won_again_after_a_relist(world):
+    proxy = await world.proxy()
+    await world.start(proxy.kubeconfig, leader_elect=True)
+    await filled(world, 1)
+
+    async def from_before_a_restore(request, forward):
+        lease = json.loads((await forward()).body)
+        lease["metadata"]["resourceVersion"] = str(10**12)
+        return await reply_with(json.dumps(lease).encode())(request, forward)
+
+    proxy.inject(from_before_a_restore, "update", "leases")
+    await eventually(lambda: len(proxy.seen("list", "pods")), 2)
+    await world.set_count(2)
+    await filled(world, 2)

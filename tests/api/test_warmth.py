@@ -62,10 +62,14 @@ async def test_a_node_selector_typo_in_the_template_keeps_the_old_launchers(worl
     assert warm < await world.names()
 
 
-async def test_a_rollout_completes_inside_a_full_quota(world):
+async def test_a_rollout_completes_inside_a_full_quota_on_a_tainted_node(world):
     await world.set_quota(2)
-    warm = await world.warm_pool(2)
-    await world.apply(config("vllm", "example.test/launcher:2"))
+    gpu = {"resources": {"limits": {"nvidia.com/gpu": 1}}}
+    warm = await world.warm_pool(2, config=config("vllm", container=gpu))
+    taints = [{"key": "nvidia.com/gpu", "effect": "NoSchedule"}]
+    await world.admin.patch("Node", "n1", {"spec": {"taints": taints}})
+    await world.restart()
+    await world.apply(config("vllm", "example.test/launcher:2", gpu))
 
     async def names_a_retry_later():
         await world.after(20)

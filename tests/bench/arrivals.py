@@ -17,6 +17,11 @@ async def count_pods(admin):
     return len(page["items"]) + page["metadata"].get("remainingItemCount", 0)
 
 
+def seconds_between_counts(nodes):
+    """Counting costs etcd a pass over the keys, so it is done less often in a big fleet."""
+    return max(nodes / 5000, 0.02)
+
+
 class Arrivals:
     def __init__(self):
         self.queue = asyncio.Queue()

@@ -18,7 +18,8 @@ from controller.planning.options import Options
 from controller.planning.revisions import revise
 from controller.sandbox.admin import concurrently, resource_of
 from tests.bench import fleet
-from tests.bench.arrivals import PATH
+from tests.bench.arrivals import PATH, count_pods, seconds_between_counts
+from tests.support.waiting import background
 
 KINDS = ("Pod", "Node", "LauncherPopulationPolicy", "LauncherConfig", "InferenceServerConfig")
 
@@ -61,9 +62,15 @@ async def post_loop(plane, admin, nodes):
             async with session.post(PATH, data=body) as response:
                 await response.read()
 
-        started = time.monotonic()
-        await concurrently(partial(post, body) for body in bodies)
-        return time.monotonic() - started
+        async def count_as_for_the_subject():
+            while True:
+                await asyncio.sleep(seconds_between_counts(nodes))
+                await count_pods(admin)
+
+        async with background(count_as_for_the_subject()):
+            started = time.monotonic()
+            await concurrently(partial(post, body) for body in bodies)
+            return time.monotonic() - started
 
 
 async def paged_list(plane):

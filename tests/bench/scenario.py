@@ -16,7 +16,7 @@ from controller.sandbox.control_plane import control_plane
 from controller.sandbox.kubelet import started_status
 from controller.sandbox.objects import FMA, LAUNCHERS
 from tests.bench import baselines, fleet
-from tests.bench.arrivals import PATH, arrivals, count_pods
+from tests.bench.arrivals import PATH, arrivals, count_pods, seconds_between_counts
 from tests.bench.subject import Subject
 from tests.support.replica import samples, total
 from tests.support.waiting import background
@@ -108,8 +108,7 @@ class Scenario:
             started = shown = time.monotonic()
             self.subject = Subject(self.command, self.plane)
             while self.progress < self.pods + 2 * len(waits):
-                # Counting costs etcd a pass over the keys, so it is done less often in a big fleet.
-                await asyncio.sleep(max(self.nodes / 10_000, 0.02))
+                await asyncio.sleep(seconds_between_counts(self.nodes))
                 self.subject.check()
                 assert time.monotonic() - started < 1800, "the subject did not fill the pool"
                 self.progress = await count_pods(self.admin)

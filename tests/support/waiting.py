@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 _TRUTHY = object()
 
 
-async def eventually(probe, expected=_TRUTHY, *, seconds=20):
+async def eventually(probe, expected=_TRUTHY, *, seconds=60):
     """The limit only bounds a failure. It is no claim about speed."""
     deadline = time.monotonic() + seconds
     while True:

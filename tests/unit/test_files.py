@@ -103,6 +103,19 @@ def test_render_warns_when_its_hash_would_not_be_the_live_one(tmp_path):
     assert stored["spec"]["containers"][0]["ports"] == [{"containerPort": 1, "protocol": "TCP"}]
 
 
+def test_as_stored_drops_null_values_as_the_server_does(tmp_path):
+    config = objects.config("c", container={"resources": {"limits": {"cpu": None}}})
+    config["spec"]["podTemplate"]["metadata"] = {"labels": {"team": None}}
+    (pod,) = pods(render(tmp_path, json.dumps(config), "--as-stored"))
+    assert "team" not in pod["metadata"]["labels"]
+    assert "cpu" not in pod["spec"]["containers"][0]["resources"]["limits"]
+
+
+def test_render_warns_of_a_template_that_the_controller_would_refuse(tmp_path):
+    result = render(tmp_path, json.dumps(objects.config("c", nodeName="other")))
+    assert "would create no launcher from it: spec.podTemplate.spec.nodeName" in result.stderr
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60))
 FAULTS = [
     ("", "there is no LauncherConfig"),

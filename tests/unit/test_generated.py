@@ -4,8 +4,8 @@ import json
 import re
 
 from scripts import document_settings, generate_crds
-from tests.support.reference import ROOT
 from scripts.generate_layout import CURRENT, build_table, format_table
+from tests.support.reference import ROOT
 
 GO_SOURCE = """
 type Policy string

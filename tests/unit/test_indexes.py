@@ -93,7 +93,8 @@ class Events:
 
     def group(self, namespace):
         key = Key(namespace, self.pick(*NODES), self.pick(*CONFIGS))
-        return key, Group(key, group_name(key), "uid", 1, self.pick(1, 2))
+        name = group_name(key, self.pick("old", "new"))
+        return (namespace, name), Group(key, name, "uid", 1, self.pick(1, 2))
 
     def pod(self, namespace):
         name, node = f"pod{self.random.randrange(12)}", self.pick(*NODES)
@@ -145,7 +146,7 @@ def assert_equals_naive(fleet, objects, key):
     config = objects["config"].get((key.namespace, key.config))
     template = config and revise(config, None, OPTIONS).template
     assert snapshot.node == objects["node"].get(key.node)
-    assert snapshot.group == objects["group"].get(key)
+    assert set(snapshot.groups) == {each for each in objects["group"].values() if each.key == key}
     assert snapshot.asks == naive_asks(objects, key)
     assert snapshot.demand == naive_demand(objects, key)
     assert set(snapshot.launchers) == {each for each in launchers if each.key == key}
@@ -160,7 +161,7 @@ def assert_equals_naive(fleet, objects, key):
         and policy.errors
         and (policy.configs is None or key.config in policy.configs)
     )
-    in_use = snapshot.asks or snapshot.launchers or snapshot.demand.requesters or snapshot.group
+    in_use = snapshot.asks or snapshot.launchers or snapshot.demand.requesters or snapshot.groups
     assert (key in fleet.keys()) == bool(in_use)  # noqa: SIM118
 
 

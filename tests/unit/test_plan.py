@@ -16,8 +16,8 @@ from controller.planning.occupancy import Demand
 from controller.planning.options import Options
 from controller.planning.outcome import Code, Create, Delete, DeleteGroup, PutGroup, Verify, Why
 from controller.planning.plan import plan
-from controller.planning.revisions import Trial, Verdict, revise
-from controller.planning.snapshot import Question, Refusal, Snapshot
+from controller.planning.revisions import Revision, Trial, Verdict, revise
+from controller.planning.snapshot import Question, Refusal, Snapshot, Streak
 from tests.unit.builders import NOW, config, launcher, node
 
 KEY, OPTIONS = Key("ns", "n1", "c"), Options()
@@ -26,6 +26,7 @@ GANGED = structs.replace(
     revise(config(annotations={GANG: "true"}, schedulerName="kai-scheduler"), None, OPTIONS),
     trial=Trial(Verdict.ACCEPTED),
 )
+GROUP = group_name(KEY, GANGED.template.gang.fingerprint)
 NEW = REVISION.template.hash
 PENDING = {"scheduled_at": None, "ready_since": None}
 
@@ -109,6 +110,38 @@ def test_only_an_exhausted_quota_makes_old_launchers_give_way(message, gone):
     assert (deleted(outcome), created(outcome), outcome.wake_at) == (gone, 0, NOW + 5)
 
 
+@pytest.mark.parametrize(
+    ("message", "gives_way"),
+    [
+        (
+            "0/9 nodes are available: 1 Too many pods, 8 node(s) didn't match Pod's node affinity.",
+            True,
+        ),
+        ("0/9 nodes are available: 9 node(s) didn't match Pod's node affinity/selector.", False),
+        ('0/9 nodes are available: persistentvolumeclaim "typo" not found.', False),
+        ("no nodes with enough resources were found: 1 node(s) didn't have enough resources", True),
+        ("no nodes with enough resources were found: 9 node(s) didn't match", False),
+        ("Queue 'typo' does not exist", False),
+        ("Unschedulable", True),
+    ],
+)
+def test_old_launchers_give_way_only_if_that_could_help(message, gives_way):
+    launchers = launcher("old", "a"), launcher(NEW, unschedulable=message, **PENDING)
+    assert deleted(planned(1, *launchers)) == ["a"] * gives_way
+    assert deleted(planned(1, *launchers, node=node(resources={"memory": "1Mi"}))) == []
+
+
+def test_a_fixed_template_does_not_inherit_the_backoff():
+    outcome = planned(1, streak=Streak("broken", 11, NOW, NOW + 300))
+    assert (created(outcome), outcome.streak_over) == (1, True)
+
+
+def test_one_failed_probe_does_not_get_an_old_launcher_replaced():
+    blip = launcher(NEW, "a", scheduled_at=0, ready_since=None, unready_since=NOW)
+    for later, gone in ((0, []), (450, ["a"])):
+        assert deleted(plan(snapshot(1, blip), NOW + later, Options(replace_stuck=True))) == gone
+
+
 def test_a_nodes_grace_keeps_only_ready_launchers():
     launchers = launcher(NEW, "warm"), launcher(NEW, "cold", ready_since=None)
     outcome = planned(0, *launchers, graces=(Grace(Cause.NODE, 2, NOW + 30),))
@@ -166,21 +199,25 @@ def test_a_long_ready_sibling_does_not_cancel_the_delay():
 
 def test_a_gang_is_sized_before_its_members_and_drops_to_one_when_any_is_placed():
     def group(min_member):
-        return Group(KEY, group_name(KEY), "uid", 1, min_member, GANGED.template.gang.fingerprint)
+        return Group(KEY, GROUP, "uid", 1, min_member)
 
     def member(**fields):
-        return launcher(GANGED.template.hash, group=group_name(KEY), **fields)
+        return launcher(GANGED.template.hash, group=GROUP, **fields)
 
     def actions(*args, **fields):
         return planned(*args, revision=GANGED, **fields).actions
 
     assert actions(3) == (PutGroup(None, 3),)
-    assert actions(3, member(**PENDING), group=group(3)) == (Create(2),)
-    assert actions(2, member(), member(**PENDING), group=group(2)) == (PutGroup(group(2), 1),)
-    assert actions(4, member(), group=group(1)) == (Create(3),)
-    assert actions(0, member(terminating=True), group=group(1)) == ()
-    assert actions(0, group=group(1)) == (DeleteGroup(group(1)),)
+    assert actions(3, member(**PENDING), groups=(group(3),)) == (Create(2),)
+    assert actions(2, member(), member(**PENDING), groups=(group(2),)) == (PutGroup(group(2), 1),)
+    assert actions(4, member(), groups=(group(1),)) == (Create(3),)
+    assert actions(0, member(terminating=True), groups=(group(1),)) == ()
+    assert actions(0, groups=(group(1),)) == (DeleteGroup(group(1)),)
     assert actions(3, groups_problem="no CRD") == ()
+    malformed = planned(
+        2, member(), member(), groups=(group(2),), revision=Revision(None, error="x")
+    )
+    assert malformed.actions == (PutGroup(group(2), 1),)
 
 
 LAUNCHERS = st.builds(
