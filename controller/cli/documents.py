@@ -132,7 +132,9 @@ def _parse(text: str) -> Iterator[Any]:
         yield from yaml.load_all(text, _Loader)
     except yaml.MarkedYAMLError as error:
         too_deep = "nesting depth" in (error.problem or "")  # libyaml has a limit of its own.
-        raise InvalidError(_TOO_DEEP if too_deep else json_fault or _describe(error)) from None
+        raise InvalidError(
+            _TOO_DEEP if too_deep else json_fault or _describe(error, text)
+        ) from None
     except yaml.YAMLError:
         raise _FileError("has a control character, so it is not YAML or JSON text") from None
     except InvalidError:
@@ -141,10 +143,13 @@ def _parse(text: str) -> Iterator[Any]:
         raise InvalidError("has a value that is too long, or does not fit its YAML tag") from None
 
 
-def _describe(error: yaml.MarkedYAMLError) -> str:
+def _describe(error: yaml.MarkedYAMLError, text: str) -> str:
     mark = error.problem_mark
     place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
-    return place + ", ".join(filter(None, (error.context, error.problem)))
+    problem = ", ".join(filter(None, (error.context, error.problem)))
+    # Quoting shows what an editor hides, such as a tab or a no-break space.
+    line = "".join(text.splitlines()[mark.line : mark.line + 1]) if mark else ""
+    return place + problem + (f", in {show(line)}" if line else "")
 
 
 def _json_documents(text: str) -> list[Any]:

@@ -50,7 +50,7 @@ class ApiServer:
 
     def kubeconfig(self, user: str = "admin", *, token: str = "", namespace: str = "") -> Path:
         cluster = {"server": self.url, "certificate-authority": str(self._plane.certificate)}
-        path = self._plane.folder / f"{self._name}-{user}{namespace}.kubeconfig"
+        path = self._plane.folder / f"{user}-{namespace or 'default'}-{self.port}.kubeconfig"
         write_kubeconfig(path, cluster, {"token": token or self._plane.tokens[user]}, namespace)
         return path
 

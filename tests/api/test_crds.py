@@ -120,8 +120,8 @@ async def test_both_sets_of_crds_give_the_hashes_that_plan_predicts(world, our_w
         try:
             theirs = await world.admin.create(item, dryRun="All")
         except ApiError:
-            # Most generated vectors exercise the encoding, and are not valid under FMA's CRD.
-            assert given["metadata"]["name"].startswith(("generated", "every-field"))
+            # Many vectors only exercise the encoding, and are not valid under FMA's CRD.
+            assert given is not EVERY_DEFAULT
             continue
         ours = await our_world.admin.create(item, dryRun="All")
         predicted = {"spec": Manifest("", CONFIG, "", "", "", {}, item["spec"]).stored_spec()}

@@ -120,6 +120,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
 FAULTS = [
     ("", "there is no LauncherConfig"),
     (f"{OTHER}---\na: [b", "document 2: line 6"),
+    ("a:\n\tb: c", 'in "\\tb: c"'),
     ('{"kind": "List",\n "items": [}', "line 2, column 12"),
     (f"{OTHER}---\njust words", 'document 2: the document: "just words" is not'),
     (YAML + "kind: Other\n", 'the key "kind" appears twice'),
