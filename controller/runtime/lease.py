@@ -77,7 +77,7 @@ class Elector:
                     await self._read()
                     if (delay := self._taken_for()) <= 0:
                         marks = self._handover()
-                        await self._claim()
+                        await self._claim(new_term=True)
                         return marks
                 except ApiError as error:
                     self._report("lease", error)
@@ -133,8 +133,8 @@ class Elector:
             await self._claim()
         return self.authority() > 0
 
-    async def _claim(self) -> None:
-        sent_at, was_valid = self._clock.monotonic(), self.authority() > 0
+    async def _claim(self, *, new_term: bool = False) -> None:
+        sent_at = self._clock.monotonic()
         stamp = datetime.fromtimestamp(self._clock.now(), UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec: Json = {
             "holderIdentity": self.identity,
@@ -147,7 +147,7 @@ class Elector:
         self._may_hold = True
         await self._write(spec, {})
         # A term never resumes after a gap: a write may have been turned away during it.
-        if not was_valid or self.authority() > 0:
+        if new_term or self.authority() > 0:
             self._renewed_at = sent_at
         self._health.clear("lease")
 

@@ -12,6 +12,7 @@ ROWS = (
     ("… a bare paged list", "bare_list", "s"),
     ("… interpreter start-up", "interpreter", "s"),
     ("… the same, importing kubernetes-asyncio", "client_import", "s"),
+    ("SIGTERM until the standby's first create", "handover", "ms"),
     ("Repair, median", "repair_median", "ms"),
     ("Repair, p99", "repair_p99", "ms"),
     ("CPU per node heartbeat", "heartbeat_cpu", "µs"),

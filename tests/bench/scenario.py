@@ -1,6 +1,7 @@
 """The measurements at one fleet size, in order, against one subject."""
 
 import asyncio
+import signal
 import time
 from contextlib import asynccontextmanager
 from functools import partial
@@ -19,7 +20,7 @@ from tests.bench import baselines, fleet
 from tests.bench.arrivals import PATH, arrivals, count_pods, seconds_between_counts
 from tests.bench.subject import Subject
 from tests.support.replica import samples, total
-from tests.support.waiting import background
+from tests.support.waiting import background, eventually
 
 REPAIRS, RESTARTS, MISSING, EDITS, UPDATES, REQUESTERS = 500, 3, 20, 9, 1000, 40
 REST_SECONDS = 30
@@ -43,8 +44,8 @@ async def measure(command, nodes, churn_seconds, say):
     say(f"  {figures['bare_fill']:.1f} s; building the fleet again for the subject")
     async with _cluster(nodes) as (plane, admin):
         scenario = Scenario(command, nodes, plane, admin, say)
-        steps = [scenario.fill, scenario.add_statuses, scenario.restart, scenario.repair]
-        steps += [scenario.irrelevant_events, scenario.policy_edit, scenario.rest]
+        steps = [scenario.fill, scenario.add_statuses, scenario.restart, scenario.handover]
+        steps += [scenario.repair, scenario.irrelevant_events, scenario.policy_edit, scenario.rest]
         steps += [partial(scenario.churn, churn_seconds)] if churn_seconds else []
         try:
             for step in (*steps, scenario.relist):
@@ -166,6 +167,26 @@ class Scenario:
                 for _ in range(3)
             ),
         }
+
+    async def handover(self):
+        """From SIGTERM to the standby's first create. Only for a subject with leader election."""
+        if await self.subject.metric("fma_populator_leader") is None:
+            return {}
+        await self.note_peaks()
+        leader, self.subject = self.subject, Subject(self.command, self.plane)
+        try:
+            await eventually(self.subject.ready, seconds=300)
+            async with arrivals(self.admin, LAUNCHERS) as found:
+                started = time.monotonic()
+                leader.signal(signal.SIGTERM)
+                await asyncio.sleep(0.02)
+                await self.admin.delete("Pod", self.launchers.pop())
+                seconds = await self._replaced(found) - started
+            await eventually(lambda: leader.exit_code is not None)
+        finally:
+            leader.kill()
+        await asyncio.sleep(3)
+        return {"handover": seconds}
 
     async def repair(self):
         seconds = []

@@ -37,6 +37,9 @@ class Subject(Process):
         """None if the subject has no such metric."""
         return total(samples((await fetch(self.port, "/metrics"))[1]), name)
 
+    async def ready(self):
+        return (await fetch(self.port, "/readyz"))[0] == 200
+
     async def terminate(self):
         self.signal(signal.SIGTERM)
         await eventually(lambda: self.exit_code is not None)
