@@ -159,10 +159,10 @@ class Credentials:
         )
         if not self._context:
             raise CredentialsError(f"kubeconfig {paths} has no current context; pass --context")
-        context = merged["contexts"].get_with_name(self._context).value["context"]
+        context = _entry(merged, "context", self._context)["context"]
         for part, name in (("user", self._source.user), ("cluster", self._source.cluster)):
             if name:
-                merged[f"{part}s"].get_with_name(name)
+                _entry(merged, part, name)
                 context[part] = name
         self.context_namespace = context.get("namespace") or "default"
 
@@ -173,6 +173,14 @@ class Credentials:
         user = merged["users"].get_with_name(context.get("user"), safe=True)
         is_plugin = user is not None and "exec" in (user.value.get("user") or {})
         return math.inf if is_plugin else time.time() + _REREAD_SECONDS
+
+
+def _entry(kubeconfig: Any, part: str, name: str) -> Any:
+    entries = {each["name"]: each.value for each in kubeconfig[f"{part}s"].value}
+    if name not in entries:
+        known = ", ".join(map(str, entries)) or "none"
+        raise CredentialsError(f'the kubeconfig has no {part} "{name}"; it has {known}')
+    return entries[name]
 
 
 def _without_secrets(error: Exception) -> str:

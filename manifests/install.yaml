@@ -83,7 +83,7 @@ subjects:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
-  name: launcher-populator:launcher-populator:lease
+  name: lease:launcher-populator
   namespace: "launcher-populator"
   labels:
     app.kubernetes.io/name: launcher-populator
@@ -102,13 +102,13 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
-  name: launcher-populator:launcher-populator:lease
+  name: lease:launcher-populator
   namespace: "launcher-populator"
   labels:
     app.kubernetes.io/name: launcher-populator
     app.kubernetes.io/instance: "launcher-populator"
     app.kubernetes.io/version: "0.1.0"
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "launcher-populator:launcher-populator:lease"}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "lease:launcher-populator"}
 subjects:
   - kind: ServiceAccount
     name: launcher-populator

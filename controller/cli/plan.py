@@ -8,6 +8,8 @@ import click
 from msgspec import structs
 
 from controller.cli import what_if
+from controller.cli.cautions import cautions
+from controller.cli.errors import warn
 from controller.cli.flags import with_flags
 from controller.cli.manifests import KINDS, Manifest, files_option, read_manifests
 from controller.cli.output import counted, output_option, print_json, print_line, print_table, some
@@ -17,13 +19,12 @@ from controller.launcher.footprint import requested
 from controller.model.fields import Json
 from controller.model.names import Key
 from controller.model.pods import Models
-from controller.model.quantity import format_nanos
+from controller.model.quantity import UNIT, format_nanos
 from controller.planning.fleet import Fleet
 from controller.planning.outcome import Code, Delete, Plan
-from controller.planning.plan import config_missing
 from controller.planning.plan import plan as plan_key
 
-_OBSTACLES = (Code.CONFIG_MALFORMED, Code.POLICY_INVALID, Code.NODE_CLOSED, Code.NO_POD_GROUPS)
+_OBSTACLES = (Code.POLICY_INVALID, Code.NODE_CLOSED, Code.NO_POD_GROUPS)
 _NOW, _LATER = "now", "once a launcher of the new template is Ready"
 
 
@@ -40,8 +41,12 @@ def plan(files: tuple[str, ...], more_files: tuple[str, ...], output: str, **val
     names = (*files, *more_files)
     manifests = read_manifests(names, KINDS) if names else []
     options = options_from(values)
+    earlier: dict[tuple[str, str, str], Manifest] = {}
     for manifest in manifests:
         what_if.check(manifest, options)
+        first = earlier.setdefault((manifest.kind, manifest.namespace, manifest.name), manifest)
+        if first.spec != manifest.spec:
+            warn(f"{manifest}: it overrides the one in {first.origin}")
     report = asyncio.run(_inquire(values, manifests))
     (print_json if output == "json" else _print)(report)
 
@@ -53,13 +58,14 @@ async def _inquire(values: dict[str, Any], manifests: list[Manifest]) -> Json:
     async with surveying(values, named_in_files) as survey:
         for manifest in manifests:
             what_if.apply(survey, manifest)
-    return _report(survey)
+        return _report(survey, await cautions(survey))
 
 
-def _report(survey: Survey) -> Json:
+def _report(survey: Survey, warnings: list[str]) -> Json:
     fleet, now = survey.fleet, survey.clock.now()
     changes, obstacles = [], defaultdict(list)
     counts: dict[Key, int] = {}
+    kept = 0
     for key in sorted(fleet.keys()):
         snapshot = fleet.snapshot(key)
         first = plan_key(snapshot, now, fleet.options)
@@ -69,6 +75,8 @@ def _report(survey: Survey) -> Json:
         change = _change(key, first, last)
         if change["create"] or change["delete"]:
             changes.append(change)
+        leaving = {each["name"] for each in change["delete"]}
+        kept += sum(each.live and each.name not in leaving for each in snapshot.launchers)
         counts[key] = max(first.tally.wanted - first.tally.blocked, first.tally.bound)
         for reason in first.reasons:
             if reason.code in _OBSTACLES:
@@ -77,13 +85,15 @@ def _report(survey: Survey) -> Json:
     deletes = [each for change in changes for each in change["delete"]]
     return {
         "namespaces": [name for name in survey.namespaces if name],
+        "keep": kept,
         "create": sum(change["create"] for change in changes),
         "delete": len(deletes),
         "warmLost": sum(each["warm"] for each in deletes),
         "withModelsLost": sum(each["warm"] and each["holdsModels"] for each in deletes),
         "changes": changes,
         "warnings": [
-            *_object_warnings(survey),
+            *survey.policy_errors(),
+            *warnings,
             *(f"{config} on {some(nodes)}: {text}" for (config, text), nodes in obstacles.items()),
             *_fit_warnings(fleet, counts),
         ],
@@ -110,20 +120,6 @@ def _change(key: Key, first: Plan, last: Plan) -> Json:
     }
 
 
-def _object_warnings(survey: Survey) -> list[str]:
-    fleet, warnings = survey.fleet, []
-    for ref, policy in sorted(fleet.policies.items()):
-        texts = [f"invalid: {error}" for error in policy.errors]
-        named = sorted(policy.configs or ())
-        texts += [config_missing(name) for name in named if (ref[0], name) not in fleet.revisions]
-        if policy.rule and not fleet.types.count_selected(ref):
-            texts.append("it selects no node")
-        warnings += [f"policy {survey.title(*ref)}: {text}" for text in texts]
-    for ref, revision in sorted(fleet.revisions.items()):
-        warnings += [f"config {survey.title(*ref)}: {text}" for text in revision.warnings]
-    return warnings
-
-
 def _fit_warnings(fleet: Fleet, counts: dict[Key, int]) -> list[str]:
     """Counts launchers alone. Other Pods can only make it worse."""
     crowded = defaultdict(list)
@@ -141,10 +137,14 @@ def _fit_warnings(fleet: Fleet, counts: dict[Key, int]) -> list[str]:
             if node and need > node.allocatable.get(resource, need):
                 crowded[resource, need, node.allocatable[resource]].append(name)
     return [
-        f"launchers cannot fit on {some(nodes)}: they request {format_nanos(need)} of {resource}, "
-        f"and {format_nanos(allocatable)} is allocatable"
+        f"launchers cannot fit on {some(nodes)}: they request {_amount(need, resource)} of {resource}, "
+        f"and {_amount(allocatable, resource)} is allocatable"
         for (resource, need, allocatable), nodes in crowded.items()
     ]
+
+
+def _amount(nanos: int, resource: str) -> str:
+    return f"{nanos / UNIT / 2**30:g}Gi" if resource == "memory" else format_nanos(nanos)
 
 
 def _print(report: Json) -> None:
@@ -164,7 +164,8 @@ def _print(report: Json) -> None:
         print_line(f"Warning: {warning}", "yellow")
     where = ", ".join(report["namespaces"]) or "all namespaces"
     print_line(
-        f"Plan for {where}: {report['create']} to create, {report['delete']} to delete; "
+        f"Plan for {where}: {report['keep']} to keep, "
+        f"{report['create']} to create, {report['delete']} to delete; "
         f"{counted(report['warmLost'], 'warm launcher')} lost, "
         f"{report['withModelsLost']} of them with sleeping models."
     )

@@ -8,6 +8,7 @@ from typing import Any
 import anyio
 import click
 
+from controller.cli.cautions import cautions
 from controller.cli.errors import Failure
 from controller.cli.flags import Flag, duration, with_flags
 from controller.cli.output import counted, output_option, print_json, print_line, print_table, some
@@ -42,21 +43,21 @@ async def _inquire(values: dict[str, Any], patience: float) -> Json:
                     await _until_ready(survey)
                 tasks.cancel_scope.cancel()
             await survey.infer_trials()
-        unread = await survey.read_holds()
+        warnings = [await survey.read_holds(), *await cautions(survey)]
     stale = [i.problem.advice(i.scope.resource) for i in survey.caches.required if i.problem]
-    return _report(survey, sorted(set(stale)), unread)
+    return _report(survey, sorted(set(stale)), list(filter(None, warnings)))
 
 
 async def _until_ready(survey: Survey) -> None:
     while True:
         started = time.monotonic()
-        if all(map(survey.caches.usable, survey.namespaces)) and _report(survey, [])["ready"]:
+        if all(map(survey.caches.usable, survey.namespaces)) and _report(survey, [], [])["ready"]:
             return
         # Most of the time goes to the watches, however large the fleet.
         await anyio.sleep(max(0.2, 3 * (time.monotonic() - started)))
 
 
-def _report(survey: Survey, problems: list[str], unread: str = "") -> Json:
+def _report(survey: Survey, problems: list[str], warnings: list[str]) -> Json:
     fleet = survey.fleet
     pools: dict[tuple[str, str, str], Total] = defaultdict(Total)
     shortages: dict[tuple[str, str, str, str], list[str]] = defaultdict(list)
@@ -68,17 +69,7 @@ def _report(survey: Survey, problems: list[str], unread: str = "") -> Json:
             for reason in outcome.reasons:
                 shortages[key.namespace, key.config, reason.code, reason.text].append(key.node)
 
-    errors = [
-        f"policy {survey.title(*ref)} is invalid: {error}"
-        for ref, policy in sorted(fleet.policies.items())
-        for error in policy.errors
-    ]
-    errors += problems
-    notes = [
-        f"config {survey.title(*ref)}: {text}"
-        for ref, revision in sorted(fleet.revisions.items())
-        for text in filter(None, (revision.malformed, *revision.warnings))
-    ]
+    errors = [*survey.policy_errors(), *problems]
     return {
         "ready": not errors and not any(total.short for total in pools.values()),
         "namespaces": [name for name in survey.namespaces if name],
@@ -92,7 +83,7 @@ def _report(survey: Survey, problems: list[str], unread: str = "") -> Json:
             for (namespace, config, code, text), on in sorted(shortages.items())
         ],
         "errors": errors,
-        "warnings": [*notes, *filter(None, [unread])],
+        "warnings": warnings,
     }
 
 

@@ -46,7 +46,7 @@ class Survey:
         options, health = options_from(values), Health(self.clock)
         self.caches = Caches(client, namespaces, options, Tuning(), self.clock, health)
         self.fleet = self.caches.fleet
-        self._client = client
+        self.client = client
         self._holds: dict[Key, list[Json]] = {}
 
     async def read(self) -> None:
@@ -59,7 +59,7 @@ class Survey:
     async def infer_trials(self) -> None:
         """A dry run is a create, so we go by its traces: the status, and an admitted launcher."""
         for config, revision in list(self.fleet.revisions.items()):
-            if rejection := self._reported(config, REJECTED):
+            if rejection := self.reported(config, REJECTED):
                 trial = structs.replace(revision.trial, verdict=Verdict.REJECTED, message=rejection)
             else:
                 admitted = await self._admitted_launcher(config)
@@ -74,7 +74,7 @@ class Survey:
         try:
             for namespace in self.namespaces:
                 selector = {"labelSelector": holds.HOLD}
-                async for page in pages(self._client, EVENTS.path(namespace), selector, 500):
+                async for page in pages(self.client, EVENTS.path(namespace), selector, 500):
                     for item in page.items or ():
                         event = msgspec.json.decode(item)
                         found[holds.key_of(event)].append(event)
@@ -89,9 +89,16 @@ class Survey:
         for event in self._holds.get(key, ()):
             snapshot = holds.with_hold(snapshot, event, now)
         template = snapshot.revision.template if snapshot.revision else None
-        if template and (refusal := self._reported((key.namespace, key.config), REFUSED)):
+        if template and (refusal := self.reported((key.namespace, key.config), REFUSED)):
             snapshot = structs.replace(snapshot, refusal=Refusal(template.hash, refusal, 1, now))
         return snapshot, plan(snapshot, now, self.fleet.options)
+
+    def policy_errors(self) -> list[str]:
+        return [
+            f"policy {self.title(*ref)} is invalid: {error}"
+            for ref, policy in sorted(self.fleet.policies.items())
+            for error in policy.errors
+        ]
 
     def title(self, namespace: str, name: str) -> str:
         alone = self.namespaces == (namespace,)
@@ -106,7 +113,7 @@ class Survey:
                 return error.advice(informer.scope.resource)
         return ""
 
-    def _reported(self, ref: Ref, prefix: str) -> str:
+    def reported(self, ref: Ref, prefix: str) -> str:
         config = self.fleet.configs.get(ref)
         if config is None or config.status.get("observedGeneration") != config.meta.generation:
             return ""
@@ -123,7 +130,7 @@ class Survey:
         )
         if launcher := next(current, None):
             with suppress(ApiError):
-                reply = await self._client.request("GET", PODS.path(config[0], launcher.name))
+                reply = await self.client.request("GET", PODS.path(config[0], launcher.name))
                 return msgspec.json.decode(reply, type=Json)
         return None
 

@@ -115,7 +115,8 @@ def _refill(draft: Draft, count: int, streak_over: bool) -> None:
         draft.say(Code.BACKOFF, text, streak.retry_at, streak.failures)
     elif not (refusal and draft.before(refusal.retry_at)):
         if not refusal:
-            draft.say(Code.MISSING, "launchers are yet to be created", count=count)
+            text = "launchers are yet to be created; if that lasts, no controller is serving them"
+            draft.say(Code.MISSING, text, count=count)
         if group_is_ready:
             draft.actions.append(Create(count))
 

@@ -17,7 +17,7 @@ from prometheus_client.registry import Collector
 
 from cache.informer import Informer
 from controller.planning.fleet import Fleet
-from controller.planning.outcome import Phase
+from controller.planning.outcome import Phase, Why
 from controller.planning.totals import Totals
 from controller.runtime.queue import WorkQueue
 
@@ -66,6 +66,8 @@ class Metrics(Collector):
         self.reconciles = counter("fma_populator_reconciles", "Turns of the writer.", "result")
         self.created = counter("fma_populator_launchers_created", "Launchers created.")
         self.deleted = counter("fma_populator_launchers_deleted", "Launchers deleted.", "reason")
+        for why in Why:
+            self.deleted.labels(why.name.lower())
         self.dirtied = counter("fma_populator_keys_dirtied", "Keys that events marked dirty.")
         self.longest_stall = Gauge(
             "fma_populator_longest_stall_seconds",

@@ -171,6 +171,7 @@ def test_the_schema_knows_every_setting_that_the_chart_does_not_decide():
         ("settings.node-grace=90", "node-grace"),
         ("settings.nodeGrace=1m", "nodeGrace"),
         ("allNamespaces=true,namespaces={a}", "exclude each other"),
+        ("image.repository=host:5000/name:1", "put that in image.tag"),
         ("alerts.enabled=true", "needs serviceMonitor.enabled"),
     ],
 )

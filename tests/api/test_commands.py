@@ -116,6 +116,7 @@ async def test_explain_shows_a_quota_refusal(world):
     await world.set_count(2)
     await eventually(lambda: world.errors("LauncherConfig", "vllm"))
     assert "exceeded quota: q" in await reasons(world, "n1")
+    assert "exceeded quota: q" in (await report(world, "plan"))["warnings"][0]
 
 
 async def test_text_from_the_cluster_is_printed_as_text(world):
@@ -134,7 +135,8 @@ async def test_text_from_the_cluster_is_printed_as_text(world):
 async def test_plan_without_a_file_predicts_what_starting_the_controller_does(world):
     await world.warm_pool(3, ("n1", "n2"))
     await world.stop()
-    assert (await report(world, "plan"))["changes"] == []
+    adopted = await report(world, "plan")
+    assert (adopted["keep"], adopted["changes"], adopted["warnings"]) == (6, [], [])
     await world.set_count(1)
     await world.add_nodes("n3")
     before = await world.names()
@@ -181,6 +183,17 @@ async def test_plan_refuses_an_invalid_policy_or_another_namespace(world):
         assert result.returncode == 2
         assert "standard input, document 1" in result.stderr
         assert message in result.stderr
+
+
+@pytest.mark.parametrize("command", ["status", "plan"])
+async def test_a_wrong_namespace_an_idle_policy_and_the_go_populator_are_warned_of(world, command):
+    await world.apply(config("vllm"), policy("typo", {"vllm": 1}, {"presnt": "true"}))
+    labels = "app.kubernetes.io/name=fma-controllers,app.kubernetes.io/component=launcher-populator"
+    await world.kubectl("run", "go-populator", "--image=x", f"--labels={labels}")
+    empty, idle, rival = (await report(world, command, "-n", f"mgi,{world.namespace}"))["warnings"]
+    assert "namespace mgi has no LauncherConfig or policy" in empty
+    assert "it selects no node" in idle
+    assert "Go populator runs as Pod" in rival
 
 
 async def _mentions(probe, words):

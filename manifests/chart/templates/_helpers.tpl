@@ -15,6 +15,10 @@
 {{- printf "%s/%s" .Release.Namespace (include "populator.name" .) -}}
 {{- end -}}
 
+{{- define "populator.lease" -}}
+{{- index .Values.settings "lease-name" | default .Chart.Name -}}
+{{- end -}}
+
 {{- define "populator.serviceAccount" -}}
 {{- .Values.serviceAccount.name | default (include "populator.name" .) -}}
 {{- end -}}

@@ -1,6 +1,9 @@
 {{- if and .Values.allNamespaces .Values.namespaces }}
 {{- fail "namespaces and allNamespaces exclude each other; set one of them" }}
 {{- end }}
+{{- if contains ":" (base .Values.image.repository) }}
+{{- fail "image.repository must have no tag; put that in image.tag" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 {{ include "populator.metadata" (list . dict) }}

@@ -30,7 +30,7 @@
   verbs: [create]
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
-  resourceNames: [{{ index .Values.settings "lease-name" | default "launcher-populator" | quote }}]
+  resourceNames: [{{ include "populator.lease" . | quote }}]
   verbs: [get, list, watch, update]
 {{- end }}
 
@@ -55,5 +55,6 @@ metadata:
 {{- end }}
 {{- end }}
 {{- $lease := include "populator.leaseRules" . }}
-{{- include "populator.grant" (dict "root" . "name" (print $name ":lease") "namespace" .Release.Namespace "rules" $lease) }}
+{{- /* Named after the Lease, so that Helm refuses a second release that would share it. */}}
+{{- include "populator.grant" (dict "root" . "name" (print "lease:" (include "populator.lease" .)) "namespace" .Release.Namespace "rules" $lease) }}
 {{- end }}
