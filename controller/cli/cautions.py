@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from cache.errors import ApiError
-from cache.protocol import identify, pages
+from cache.protocol import Identity, identify, pages
 from cache.resources import PODS
 from controller.cli.survey import Survey
 from controller.planning.plan import config_missing
@@ -46,7 +46,7 @@ def _about_the_objects(survey: Survey) -> list[str]:
 
 
 async def _about_rivals(survey: Survey) -> list[str]:
-    rivals = []
+    rivals: list[Identity] = []
     for namespace in survey.namespaces:
         with suppress(ApiError):
             async for page in pages(survey.client, PODS.path(namespace), _GO_POPULATOR, 500):

@@ -137,8 +137,8 @@ def _fit_warnings(fleet: Fleet, counts: dict[Key, int]) -> list[str]:
             if node and need > node.allocatable.get(resource, need):
                 crowded[resource, need, node.allocatable[resource]].append(name)
     return [
-        f"launchers cannot fit on {some(nodes)}: they request {_amount(need, resource)} of {resource}, "
-        f"and {_amount(allocatable, resource)} is allocatable"
+        f"launchers cannot fit on {some(nodes)}: they request {_amount(need, resource)} of "
+        f"{resource}, and {_amount(allocatable, resource)} is allocatable"
         for (resource, need, allocatable), nodes in crowded.items()
     ]
 
