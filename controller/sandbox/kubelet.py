@@ -24,19 +24,24 @@ class Kubelet(Simulator):
         now, earlier, self._pending_since = time.monotonic(), self._pending_since, {}
         for pod in pods:
             meta = pod["metadata"]
-            if not pod["spec"].get("nodeName"):
-                continue
             admin = self.admin.within(meta["namespace"])
             if "deletionTimestamp" in meta:
-                if self.reaping and meta.get("deletionGracePeriodSeconds"):
+                # Also with no grace and no node: a delete whose client dies can stop halfway,
+                # and in a cluster the kubelet or the Pod garbage collector finishes it.
+                if self.reaping and not meta.get("finalizers"):
                     options = {"gracePeriodSeconds": 0, "preconditions": {"uid": meta["uid"]}}
                     yield partial(admin.delete, "Pod", meta["name"], **options)
-            elif pod["status"]["phase"] == "Pending" and "startTime" not in pod["status"]:
+            elif _waits_to_start(pod):
                 since = self._pending_since[meta["uid"]] = earlier.get(meta["uid"], now)
                 if self.starting and now - since >= self._start_seconds:
                     version = {"resourceVersion": meta["resourceVersion"]}
                     changes = {"metadata": version, "status": started_status(pod)}
                     yield partial(admin.patch, "Pod", meta["name"], changes, "status")
+
+
+def _waits_to_start(pod: Json) -> bool:
+    status = pod["status"]
+    return "nodeName" in pod["spec"] and status["phase"] == "Pending" and "startTime" not in status
 
 
 def started_status(pod: Json) -> Json:

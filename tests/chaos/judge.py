@@ -109,5 +109,5 @@ def unsettled(state, current_hash):
         should = max(goal[key] - bound, 0) if key[0] in state["Node"] else 0
         usable = sum(pod.live and pod.ready and pod.hash == current_hash(*key) for pod in idle)
         if not len(idle) == usable == should:
-            problems.append(f"{key} has {len(idle)} idle, {usable} of them usable, not {should}")
+            problems.append(f"{key} should have {should} usable idle launchers, and has {idle}")
     return problems
