@@ -1,14 +1,14 @@
 """A deduplicating work queue with priorities, delays and per-item backoff."""
 
 import asyncio
-import heapq
 from collections import deque
 from collections.abc import Callable, Hashable
 from enum import IntEnum
-from itertools import count, islice
+from itertools import islice
 from typing import Generic, Protocol, TypeVar
 
-from cache.clock import Clock, Timer, doubling, jittered
+from cache.clock import Clock, doubling, jittered
+from controller.runtime.timetable import Timetable
 
 T = TypeVar("T", bound=Hashable)
 
@@ -42,13 +42,10 @@ class WorkQueue(Generic[T]):
         self._deferred: dict[T, Priority] = {}
         self._backing_off: set[T] = set()
         self._failures: dict[T, int] = {}
-        # Lanes and heap may hold outdated entries. `_ready` and `_due` say which ones count.
+        # Lanes may hold outdated entries. `_ready` says which ones count.
         self._lanes: list[deque[T]] = [deque() for _ in Priority]
         self._lane_sizes = [0] * len(Priority)
-        self._due: dict[T, tuple[float, Priority]] = {}
-        self._heap: list[tuple[float, int, T]] = []
-        self._sequence = count()
-        self._timer: Timer | None = None
+        self._delayed: Timetable[T, Priority] = Timetable(clock, self._on_due)
         self._has_ready = asyncio.Event()
 
     def __len__(self) -> int:
@@ -71,12 +68,9 @@ class WorkQueue(Generic[T]):
         self._has_ready.set()
 
     def add_after(self, item: T, delay: float, priority: Priority) -> None:
-        """Of several delays for one item, the shortest wins."""
-        moment = self._clock.monotonic() + delay
-        if item not in self._backing_off and (
-            item not in self._due or moment < self._due[item][0] - 0.01
-        ):
-            self._schedule(item, moment, priority)
+        """For the item's owner. If the item runs sooner, that run must ask again."""
+        assert item in self._running
+        self._delayed.set(item, self._clock.monotonic() + delay, priority)
 
     def has(self, lowest: Priority) -> bool:
         """Whether `pop` would give an item of this priority or a higher one."""
@@ -95,6 +89,7 @@ class WorkQueue(Generic[T]):
                 queued = self._ready.get(item)
                 if queued and queued[0] == priority:
                     del self._ready[item]
+                    self._delayed.cancel(item)
                     self._lane_sizes[priority] -= 1
                     now = self._running[item] = self._clock.monotonic()
                     self._observer.waited(now - queued[1])
@@ -115,7 +110,7 @@ class WorkQueue(Generic[T]):
         failures = self._failures[item] = self.failures(item) + 1
         delay = jittered(doubling(failures, _FIRST_BACKOFF, _LONGEST_BACKOFF))
         self._backing_off.add(item)
-        self._schedule(item, now + max(delay, at_least), priority)
+        self._delayed.set(item, now + max(delay, at_least), priority)
 
     def failures(self, item: T) -> int:
         return self._failures.get(item, 0)
@@ -125,40 +120,20 @@ class WorkQueue(Generic[T]):
         return [now - started for started in self._running.values()]
 
     def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+        self._delayed.close()
 
     def dump(self, most: int = 100) -> dict[str, object]:
         parts = {
             "ready": self._ready.keys(),
             "running": self._running.keys(),
             "backing_off": self._backing_off,
-            "delayed": self._due.keys(),
+            "delayed": self._delayed.items(),
         }
         return {
             name: {"count": len(items), "first": [str(item) for item in islice(items, most)]}
             for name, items in parts.items()
         }
 
-    def _schedule(self, item: T, moment: float, priority: Priority) -> None:
-        self._due[item] = (moment, priority)
-        is_next = not self._heap or moment < self._heap[0][0]
-        heapq.heappush(self._heap, (moment, next(self._sequence), item))
-        if is_next:
-            self._set_timer()
-
-    def _set_timer(self) -> None:
-        self.close()
-        if self._heap:
-            delay = self._heap[0][0] - self._clock.monotonic()
-            self._timer = self._clock.call_later(delay, self._release_due)
-
-    def _release_due(self) -> None:
-        now = self._clock.monotonic()
-        while self._heap and self._heap[0][0] <= now:
-            moment, _, item = heapq.heappop(self._heap)
-            if item in self._due and self._due[item][0] == moment:
-                priority = self._due.pop(item)[1]
-                self._backing_off.discard(item)
-                self.add(item, min(priority, self._deferred.pop(item, priority)))
-        self._set_timer()
+    def _on_due(self, item: T, priority: Priority) -> None:
+        self._backing_off.discard(item)
+        self.add(item, min(priority, self._deferred.pop(item, priority)))

@@ -1,12 +1,15 @@
 """The work queue and the rate limit, on a clock that stands still."""
 
 import asyncio
+import random
+import weakref
 
 import pytest
 
 from controller.runtime.metrics import Metrics, QueueMetrics
 from controller.runtime.queue import Priority, WorkQueue
 from controller.runtime.throttle import Throttle
+from controller.runtime.timetable import Timetable
 from tests.support.clocks import ManualClock
 from tests.support.waiting import background
 
@@ -28,6 +31,14 @@ def drain(queue):
     return items
 
 
+def run_once(queue, item, again_after=None):
+    queue.add(item, Priority.BULK)
+    assert queue.pop()[0] == item
+    if again_after:
+        queue.add_after(item, again_after, Priority.BULK)
+    queue.done(item)
+
+
 async def test_items_leave_by_priority_then_in_order_and_only_once(queue):
     for item in "abcab":
         queue.add(item, Priority.BULK)
@@ -46,15 +57,49 @@ async def test_an_item_added_while_it_runs_comes_back_only_when_it_is_done(queue
     assert queue.pop() == ("a", Priority.REPAIR)
 
 
-async def test_the_shortest_delay_wins_and_fires_once(queue, clock):
+async def test_only_the_delay_that_an_items_last_run_asked_for_fires(queue, clock):
     for delay in (30, 10, 20):
-        queue.add_after("a", delay, Priority.BULK)
-    await clock.advance(9)
+        run_once(queue, "a", again_after=delay)
+    run_once(queue, "b", again_after=5)
+    run_once(queue, "b")
+    await clock.advance(19)
     assert drain(queue) == []
     await clock.advance(1)
     assert drain(queue) == ["a"]
     await clock.advance(100)
     assert drain(queue) == []
+
+
+async def test_departed_items_are_not_kept_until_their_delays_end(queue):
+    class Item:
+        pass
+
+    kept = weakref.WeakSet()
+    for _ in range(5000):
+        kept.add(item := Item())
+        run_once(queue, item, again_after=86400)
+        run_once(queue, item)
+    assert len(kept) < 100
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_a_timetable_fires_what_a_plain_dict_says_is_due(clock, seed):
+    chance, expected, fired = random.Random(seed), {}, {}
+    table = Timetable(clock, fired.__setitem__)
+    for _ in range(100):
+        for _ in range(50):
+            item, moment = chance.randrange(100), clock.monotonic() + chance.randrange(1, 30)
+            if chance.random() < 0.3:
+                table.cancel(item)
+                expected.pop(item, None)
+            else:
+                table.set(item, moment, moment)
+                expected[item] = moment
+        await clock.advance(chance.randrange(4))
+        due = [item for item, moment in expected.items() if moment <= clock.monotonic()]
+        assert fired == {item: expected.pop(item) for item in due}
+        assert table.items() == expected.keys()
+        fired.clear()
 
 
 async def test_backoff_grows_for_one_item_and_no_add_cuts_it_short(queue, clock):
@@ -71,7 +116,7 @@ async def test_backoff_grows_for_one_item_and_no_add_cuts_it_short(queue, clock)
 
 
 async def test_a_waiter_wakes_for_a_delayed_item(queue, clock):
-    queue.add_after("a", 5, Priority.BULK)
+    run_once(queue, "a", again_after=5)
     async with background(queue.wait()) as waiter:
         await clock.advance(4)
         assert not waiter.done()
