@@ -1,11 +1,9 @@
 """Bounded, checked requests over kubernetes-asyncio's transport. Bodies stay as bytes."""
 
-import asyncio
-import math
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import NamedTuple, Self
 
 import aiohttp
@@ -16,6 +14,7 @@ from kubernetes_asyncio.client.rest import RESTClientObject
 
 from cache.credentials import Credentials, CredentialsError
 from cache.errors import ApiError
+from cache.lines import read_lines
 
 JSON = "application/json"
 MERGE_PATCH = "application/merge-patch+json"
@@ -25,10 +24,6 @@ Observer = Callable[[str, int, float], None]
 """Told each request's method, HTTP status (0 for none) and seconds."""
 
 _CONNECT_SECONDS = 5.0
-# Waking for a line costs more than decoding it. So in a flood, and only then, we read in batches.
-_WORTHWHILE_BATCH = 4
-_BACKLOG_BYTES = 2**18
-_CLOSED_TRANSPORT_ERRORS = (AttributeError, RuntimeError)
 _TRANSPORT_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
 
 
@@ -109,13 +104,10 @@ class Client:
     async def stream(
         self, path: str, query: Query, timeout: float, gather: float = 0.0
     ) -> AsyncIterator[AsyncIterator[bytes]]:
-        """The lines of a long reply. One that ends mid-line is an error.
-
-        While several lines come in every `gather` seconds, they are read only that often.
-        """
+        """The lines of a long reply. One that ends mid-line is an error."""
         try:
             async with await self._open(_Request("GET", path, None, query, None, timeout)) as reply:
-                yield _lines(reply, gather)
+                yield read_lines(reply, gather)
         except _TRANSPORT_ERRORS as error:
             raise self._no_reply(error) from None
 
@@ -189,27 +181,3 @@ class Client:
         # Other errors can quote request headers, or a proxy's URL with its password.
         detail = str(error) if isinstance(error, OSError | aiohttp.ClientPayloadError) else ""
         return ApiError(0, f"no reply from {self.host}: {detail or type(error).__name__}")
-
-
-async def _lines(response: aiohttp.ClientResponse, gather: float) -> AsyncIterator[bytes]:
-    partial, rate, last_at = b"", 0.0, time.monotonic()
-    async for chunk in response.content.iter_any():
-        *lines, partial = (partial + chunk).split(b"\n")
-        for line in lines:
-            if line:
-                yield line
-        now = time.monotonic()
-        rate = rate * math.exp(last_at - now) + len(lines)  # Lines in about the last second.
-        last_at = now
-        if rate * gather >= _WORTHWHILE_BATCH and len(chunk) < _BACKLOG_BYTES:
-            await _stop_reading(response, gather)
-    if partial:
-        raise ApiError(0, "the reply ended in the middle of a line")
-
-
-async def _stop_reading(response: aiohttp.ClientResponse, seconds: float) -> None:
-    if response.connection and (transport := response.connection.transport):
-        with suppress(*_CLOSED_TRANSPORT_ERRORS):
-            transport.pause_reading()
-            await asyncio.sleep(seconds)
-            transport.resume_reading()

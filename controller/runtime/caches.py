@@ -39,7 +39,7 @@ _CATCH_UP_SECONDS = 0.3
 _UNNEEDED_GROUPS_RETRY = 600.0
 # A requester waits on Pod events. Nothing is that urgent about a Node.
 _NODE_GATHER = 0.25
-_POD_GATHER = 0.03
+_POD_GATHER = 0.05
 
 
 class Listener(Protocol):

@@ -273,7 +273,7 @@ class Scenario:
         await self.admin.patch("Node", fleet.node_name(number % self.nodes), status, "status")
 
     async def _touch(self, number):
-        notes = {"metadata": {"annotations": {"example.test/touched": str(number)}}}
+        notes = {"metadata": {"annotations": {"example.test/touched": str(time.time_ns())}}}
         await self.admin.patch("Pod", self.launchers[-1 - number % len(self.launchers)], notes)
 
     async def _creates(self):
