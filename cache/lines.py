@@ -11,7 +11,8 @@ import aiohttp
 
 from cache.errors import ApiError
 
-_WORTHWHILE_BATCH = 4
+_WORTHWHILE_BATCH = 6
+_MEMORY_SECONDS = 0.25
 # About half of a receive buffer holds data. Filling that would hold the sender back.
 _SHARE_OF_RECEIVE_BUFFER = 1 / 3
 # One read takes only so much. After a large one, more is probably waiting.
@@ -20,16 +21,16 @@ _CLOSED_TRANSPORT_ERRORS = (AttributeError, RuntimeError, OSError)
 
 
 class Traffic:
-    """What a stream has carried in about the last second."""
+    """A stream's recent lines and bytes per second."""
 
     def __init__(self) -> None:
         self.lines, self.bytes, self._at = 0.0, 0.0, -math.inf
         self._backlog = False
 
     def add(self, lines: int, size: int, now: float) -> None:
-        remaining, self._at = math.exp(self._at - now), now
-        self.lines = self.lines * remaining + lines
-        self.bytes = self.bytes * remaining + size
+        remaining, self._at = math.exp((self._at - now) / _MEMORY_SECONDS), now
+        self.lines = self.lines * remaining + lines / _MEMORY_SECONDS
+        self.bytes = self.bytes * remaining + size / _MEMORY_SECONDS
         self._backlog = size >= _BACKLOG_BYTES
 
     def is_worth_gathering(self, seconds: float) -> bool:

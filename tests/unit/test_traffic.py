@@ -12,7 +12,7 @@ def steady(per_second):
     return traffic
 
 
-@pytest.mark.parametrize(("per_second", "gathered"), [(10, False), (1000, True)])
+@pytest.mark.parametrize(("per_second", "gathered"), [(100, False), (200, True)])
 def test_only_a_flood_is_gathered(per_second, gathered):
     traffic = steady(per_second)
     assert traffic.bytes == pytest.approx(per_second * 6000, rel=0.1)
@@ -22,7 +22,7 @@ def test_only_a_flood_is_gathered(per_second, gathered):
 
 def test_a_flood_is_soon_forgotten():
     traffic = steady(1000)
-    traffic.add(1, 6000, 13)
+    traffic.add(1, 6000, 11)
     assert not traffic.is_worth_gathering(0.05)
 
 
