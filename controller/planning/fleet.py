@@ -68,6 +68,13 @@ class Fleet:
         configs = {config for each in self.types.types.values() for config in each.asks}
         return self._keys_of({*configs, *self.occupancy.configs()}) | self._group_keys()
 
+    def looks_short(self, key: Key) -> bool:
+        """A quick guess at whether a plan would create something. It only orders work."""
+        demand = self.occupancy.demand(key)
+        asks = self.types.asks_of(key.node).get((key.namespace, key.config), ())
+        live = sum(launcher.live for launcher in self.occupancy.launchers(key))
+        return demand.waiting > 0 or live < wanted_by(asks, demand.requesters)
+
     def keys_on(self, node: str) -> set[Key]:
         asked = (Key(namespace, node, config) for namespace, config in self.types.asks_of(node))
         grouped = (group.key for group in self._groups.get(node, ()))

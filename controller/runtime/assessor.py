@@ -23,6 +23,7 @@ from controller.runtime.queue import Priority, WorkQueue
 
 # A few milliseconds of work, after which replies and watch events get their turn.
 _KEYS_PER_TURN = 100
+_KEYS_SWEPT_PER_TURN = 1000
 # When a whole fleet is stuck at once, labelling it must not come before any launcher.
 _HOUSEKEEPING = (MarkStuck, Verify, DeleteGroup)
 
@@ -49,6 +50,18 @@ class Assessor:
     def mark(self, keys: Iterable[Key], priority: Priority) -> None:
         for key in keys:
             self._dirty.add(key, priority)
+
+    def sweep(self, keys: Iterable[Key]) -> None:
+        """Planning a large fleet takes a second, and a new leader's gaps must not wait for that."""
+        looks_short = self._caches.fleet.looks_short
+        for key in keys:
+            self._dirty.add(key, Priority.BULK if looks_short(key) else Priority.SWEEP)
+
+    async def sweep_everything(self) -> None:
+        keys = list(self._caches.fleet.keys())
+        for start in range(0, len(keys), _KEYS_SWEPT_PER_TURN):
+            self.sweep(keys[start : start + _KEYS_SWEPT_PER_TURN])
+            await asyncio.sleep(0)
 
     def unpark(self) -> None:
         for namespace in list(filter(self._caches.usable, self._parked)):
@@ -107,4 +120,4 @@ def _urgency(outcome: Plan, cause: Priority) -> Priority:
         return Priority.WAITING_REQUESTER
     if tally.refusal or isinstance(outcome.actions[0], _HOUSEKEEPING):
         return Priority.RETRY
-    return max(cause, Priority.REPAIR)
+    return Priority.BULK if cause is Priority.SWEEP else max(cause, Priority.REPAIR)

@@ -20,7 +20,9 @@ class Priority(IntEnum):
     WAITING_REQUESTER = 0
     REPAIR = 1
     BULK = 2
-    RETRY = 3
+    SWEEP = 3
+    """A key that is planned with all the others, and probably needs nothing."""
+    RETRY = 4
     """Last, so that neither a failing key nor housekeeping delays a launcher."""
 
 

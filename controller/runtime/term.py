@@ -88,14 +88,15 @@ class Term:
             async with anyio.create_task_group() as tasks:
                 for config in self._caches.fleet.revisions:
                     self._trials.consider(config)
-                self._assessor.mark(self._caches.fleet.keys(), Priority.BULK)
                 tasks.start_soon(self._assessor.run, name="plan")
-                tasks.start_soon(self._status.run, name="status")
                 tasks.start_soon(self._recorder.run, name="events")
                 for _ in range(_TRIAL_WORKERS):
                     tasks.start_soon(self._trials.work, name="dry run")
                 for lowest in worker_limits(self._settings.max_in_flight):
                     tasks.start_soon(self._reconciler.work, lowest, name="write")
+                await self._assessor.sweep_everything()
+                # Only now, as it takes an empty plan queue to mean that the totals are whole.
+                tasks.start_soon(self._status.run, name="status")
                 await self._caches.wait_until_any_usable()
                 await _until(lambda: len(self.queues["plan"]) == 0)
                 self.assessed = True
@@ -132,7 +133,7 @@ class Term:
         self._status.mark(None)
 
     def _on_verdict(self, config: Ref, trial: Trial) -> None:
-        self._assessor.mark(self._caches.fleet.apply_trial(config, trial), Priority.BULK)
+        self._assessor.sweep(self._caches.fleet.apply_trial(config, trial))
         self._status.mark(config[0])
 
     def _all_observed(self) -> bool:

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from controller.runtime import assessor
 from controller.sandbox.objects import HOSTNAME, config, policy
 from tests.support.waiting import eventually
 
@@ -42,3 +43,29 @@ async def test_requests_and_dirty_keys_follow_the_change_and_not_the_fleet(world
     # Terminating, gone, and its replacement.
     assert await cost_of(world.admin.delete("Pod", victim)) == (3, {"create": 1})
     await eventually(lambda: world.metric("fma_launcher_pod_count"), size + 10)
+
+
+async def test_a_new_leader_plans_its_gaps_before_the_keys_that_are_whole(world, monkeypatch):
+    nodes = [f"n{number}" for number in range(100)]
+    await world.add_nodes(*nodes)
+    await world.apply(config("vllm", schedulerName="none"))
+    await world.set_count(1)
+    await world.start()
+    await world.settle()
+    await world.stop()
+    gaps = {"n7", "n50", "n93"}
+    for node in gaps:
+        await world.admin.delete("Pod", min(await world.names(node)))
+
+    real_plan, planned = assessor.plan, []
+
+    def noting(snapshot, now, options):
+        if snapshot.revision.trial.verdict.final:
+            planned.append(snapshot.key.node)
+        return real_plan(snapshot, now, options)
+
+    monkeypatch.setattr(assessor, "plan", noting)
+    await world.restart()
+    assert set(planned[:3]) == gaps
+    assert set(planned) == set(nodes)
+    assert await world.counts() == dict.fromkeys(nodes, 1)
