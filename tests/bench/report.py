@@ -5,6 +5,8 @@ ROWS = (
     ("… until the first create", "fill_first_create", "s"),
     ("… the subject's CPU time", "fill_cpu", "s"),
     ("… a bare POST loop", "bare_fill", "s"),
+    ("… CPU withheld by the hypervisor, during the fill", "fill_stolen", "%"),
+    ("… the same, during the loop", "bare_fill_stolen", "%"),
     ("Extra creates", "extra_creates", ""),
     ("A requester's launcher during the fill, median", "requester_wait", "ms"),
     ("… a bare POST at the same moments", "bare_post", "ms"),

@@ -18,6 +18,7 @@ from controller.sandbox.kubelet import started_status
 from controller.sandbox.objects import FMA, LAUNCHERS
 from tests.bench import baselines, fleet
 from tests.bench.arrivals import PATH, arrivals, count_pods, seconds_between_counts
+from tests.bench.steal import Steal
 from tests.bench.subject import Subject
 from tests.support.replica import samples, total
 from tests.support.waiting import background, eventually
@@ -40,7 +41,9 @@ async def _cluster(nodes):
 async def measure(command, nodes, churn_seconds, say):
     say("a bare POST loop, on a control plane of its own")
     async with _cluster(nodes) as (plane, admin):
+        steal = Steal()
         figures = {"nodes": nodes, "bare_fill": await baselines.post_loop(plane, admin, nodes)}
+        figures["bare_fill_stolen"] = steal.share()
     say(f"  {figures['bare_fill']:.1f} s; building the fleet again for the subject")
     async with _cluster(nodes) as (plane, admin):
         scenario = Scenario(command, nodes, plane, admin, say)
@@ -107,6 +110,7 @@ class Scenario:
 
         async with arrivals(self.admin, selector) as found, background(request(found)):
             started = shown = time.monotonic()
+            steal = Steal()
             self.subject = Subject(self.command, self.plane)
             while self.progress < self.pods + 2 * len(waits):
                 await asyncio.sleep(seconds_between_counts(self.nodes))
@@ -118,7 +122,9 @@ class Scenario:
                     shown = time.monotonic()
                     self.say(f"  {self.progress} of {self.pods} Pods")
             seconds, cpu = time.monotonic() - started, self.subject.cpu_seconds()
-        await asyncio.sleep(6)
+            stolen = steal.share()
+            # The last requester may still be on its way, and its launcher is no extra.
+            await asyncio.sleep(6)
         requesters = [f"requester-{number}" for number in range(1, len(posts) + 1)]
         extra = await self._creates() - before - (self.pods - empty) - len(posts) - len(waits)
         for name in requesters:
@@ -128,6 +134,7 @@ class Scenario:
             "fill": seconds,
             "fill_first_create": first_at - started,
             "fill_cpu": cpu,
+            "fill_stolen": stolen,
             "extra_creates": extra,
             "requester_wait": median(waits) if waits else None,
             "bare_post": median(posts) if posts else None,
