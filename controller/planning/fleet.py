@@ -11,7 +11,7 @@ from controller.model.groups import Group
 from controller.model.names import Key
 from controller.model.nodes import Node
 from controller.model.pods import Launcher, Requester
-from controller.model.policies import Policy
+from controller.model.policies import Ask, Policy
 from controller.planning.graces import Graces, wanted_by
 from controller.planning.node_types import NodeTypes, Ref, changed_configs
 from controller.planning.occupancy import Occupancy, Shift
@@ -50,7 +50,7 @@ class Fleet:
             key=key,
             node=self.types.nodes.get(key.node),
             revision=revision,
-            asks=self.types.asks_of(key.node).get(config, ()),
+            asks=self._asks(key),
             demand=demand,
             launchers=launchers,
             template_proven=self._is_proven(config),
@@ -71,9 +71,8 @@ class Fleet:
     def looks_short(self, key: Key) -> bool:
         """A quick guess at whether a plan would create something. It only orders work."""
         demand = self.occupancy.demand(key)
-        asks = self.types.asks_of(key.node).get((key.namespace, key.config), ())
         live = sum(launcher.live for launcher in self.occupancy.launchers(key))
-        return demand.waiting > 0 or live < wanted_by(asks, demand.requesters)
+        return demand.waiting > 0 or live < wanted_by(self._asks(key), demand.requesters)
 
     def keys_on(self, node: str) -> set[Key]:
         asked = (Key(namespace, node, config) for namespace, config in self.types.asks_of(node))
@@ -175,15 +174,17 @@ class Fleet:
         gangs = (ref for ref, r in self.revisions.items() if r.template and r.template.gang)
         return self._keys_of(gangs) | self._group_keys()
 
+    def _asks(self, key: Key) -> tuple[Ask, ...]:
+        return self.types.asks_of(key.node).get((key.namespace, key.config), ())
+
     def _shifted(self, shifts: Iterable[Shift], now: float) -> set[Key]:
         dirty = set()
         for key, before in shifts:
             dirty.add(key)
             fell = self.occupancy.demand(key).requesters < before.requesters
             if fell and self.options.demand_grace:
-                asks = self.types.asks_of(key.node).get((key.namespace, key.config), ())
                 # Without the policies' counts, so that lowering one still acts at once.
-                spares = (structs.replace(ask, count=0) for ask in asks)
+                spares = (structs.replace(ask, count=0) for ask in self._asks(key))
                 wanted = wanted_by(spares, before.requesters)
                 self._graces.demand_fell(key, wanted, now, self.options.demand_grace)
         return dirty
