@@ -225,11 +225,10 @@ class Elector:
     def _handover(self) -> ResourceVersions | None:
         if self._last_seen is None:
             return {} if self._rewound else None
-        if self._exists and not self._holder and not self._rewound:
-            with suppress(KeyError, msgspec.DecodeError):
-                written = self._last_seen["metadata"]["annotations"][HANDOVER]
-                return msgspec.json.decode(written, type=dict[str, int])
-        return (not self._rewound and self._refreshed) or {}
+        if self._rewound:
+            return {}
+        released = self._exists and not self._holder
+        return (released and handover_in(self._last_seen)) or self._refreshed or {}
 
     def _report(self, source: str, error: ApiError | None) -> None:
         if error is None or error.status == 409:
@@ -238,6 +237,13 @@ class Elector:
             self._health.report(source, f"{error.message}; create it, or set --lease-namespace")
         else:
             self._health.report(source, error.advice(LEASES))
+
+
+def handover_in(lease: Json) -> ResourceVersions:
+    """Returns the versions that the last leader left on the Lease, if any."""
+    with suppress(KeyError, msgspec.DecodeError):
+        return msgspec.json.decode(lease["metadata"]["annotations"][HANDOVER], type=dict[str, int])
+    return {}
 
 
 def _version(lease: Json) -> int:
