@@ -3,6 +3,7 @@
 import io
 import ssl
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple, Self
@@ -11,10 +12,10 @@ import aiohttp
 import anyio
 import msgspec
 from aiohttp.abc import AbstractStreamWriter
+from kubernetes_asyncio.client.rest import RESTClientObject
 
 from cache.credentials import Credentials, CredentialsError
 from cache.errors import TOO_LARGE, ApiError
-from cache.library import RESTClientObject
 from cache.lines import read_lines
 from cache.skew import updated_skew
 
@@ -70,6 +71,8 @@ class Client:
         self._observer = observer
         self._certificates: tuple[bytes, ...] | None = None
         self._transports: list[RESTClientObject] = []
+        self._under_way: Counter[RESTClientObject] = Counter()
+        """Open requests, by the transport that was the newest when they began."""
 
     async def __aenter__(self) -> Self:
         self._transport()
@@ -104,24 +107,36 @@ class Client:
             data = _GuardedBody(encoded, guard) if guard else encoded
         seconds = self.timeout if timeout is None else timeout
         request = _Request(method, path, data, query, headers, seconds)
-        try:
-            async with await self._open(request) as response:
-                if max_bytes is None:
-                    return await response.read()
-                return await _read_at_most(response, max_bytes)
-        except _TRANSPORT_ERRORS as error:
-            raise self._no_reply(error) from None
+        async with self._reply_to(request) as response:
+            if max_bytes is None:
+                return await response.read()
+            return await _read_at_most(response, max_bytes)
 
     @asynccontextmanager
     async def stream(
         self, path: str, query: Query, timeout: float, gather: float = 0.0
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """The lines of a long reply. One that ends mid-line is an error."""
+        async with self._reply_to(_Request("GET", path, None, query, None, timeout)) as reply:
+            yield read_lines(reply, gather)
+
+    @asynccontextmanager
+    async def _reply_to(self, request: _Request) -> AsyncIterator[aiohttp.ClientResponse]:
+        self._under_way[transport := self._transport()] += 1
         try:
-            async with await self._open(_Request("GET", path, None, query, None, timeout)) as reply:
-                yield read_lines(reply, gather)
+            await self._close_unused_transports()
+            async with await self._open(request) as response:
+                yield response
         except _TRANSPORT_ERRORS as error:
             raise self._no_reply(error) from None
+        finally:
+            self._under_way[transport] -= 1
+
+    async def _close_unused_transports(self) -> None:
+        """Closes the oldest first, as a request that began on one may be retried on a later one."""
+        while len(self._transports) > 1 and not self._under_way[self._transports[0]]:
+            del self._under_way[oldest := self._transports.pop(0)]
+            await oldest.close()
 
     async def _open(self, request: _Request) -> aiohttp.ClientResponse:
         credentials = self._credentials
@@ -180,7 +195,7 @@ class Client:
                 self._observer(request.method, status, time.monotonic() - started)
 
     def _transport(self) -> RESTClientObject:
-        """Earlier transports stay open, as watches may still be using them."""
+        """Returns the transport for today's certificates. Watches may still use earlier ones."""
         if self._certificates != self._credentials.certificates:
             try:
                 # Callers bound their own concurrency. A pool limit would queue them behind watches.

@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from cache.backoff import doubling as doubling
-
 
 class Timer(Protocol):
     def cancel(self) -> None: ...

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
+from kubernetes_asyncio.client import Configuration
 
 from cache.auth import service_account
+from cache.auth.kubeconfig import Kubeconfig, User
+from cache.auth.kubeconfig_login import log_in
 from cache.auth.login import RETRY_SECONDS, Login
 from cache.auth.memory_file import MemoryFile
 from cache.auth.proxies import proxy_for
 from cache.errors import CredentialsError
-from cache.library import Configuration
 
 __all__ = ["SERVICE_ACCOUNT", "Credentials", "CredentialsError", "Source"]
 
@@ -115,10 +117,6 @@ class Credentials:
             raise CredentialsError(f"cannot use {origin}: {error}") from None
 
     async def _log_in(self, paths: str) -> Login:
-        # Imported here, since a Pod needs neither YAML nor plugins.
-        from cache.auth.kubeconfig import Kubeconfig, User
-        from cache.auth.kubeconfig_login import log_in
-
         kubeconfig, source = Kubeconfig(paths), self._source
         # Kept for later reloads, so that `kubectl config use-context` cannot move us.
         self._context = self._context or kubeconfig.current_context

@@ -13,8 +13,9 @@ from typing import Generic, TypeVar
 
 import anyio
 
+from cache.backoff import doubling
 from cache.client import Client, Query
-from cache.clock import Clock, doubling, jittered
+from cache.clock import Clock, jittered
 from cache.errors import UNREADABLE, ApiError
 from cache.protocol import current_version, identify, pages, read_event
 from cache.resources import Resource

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from cache.backoff import doubling
 from cache.client import JSON, Client, Query
-from cache.clock import Clock, doubling, jittered
+from cache.clock import Clock, jittered
 from cache.errors import TOO_LARGE, UNREADABLE, ApiError
 from cache.nesting import decode_at_any_depth
 

@@ -1,3 +1,3 @@
-from controller.cli.main import program
+from controller.cli.main import main
 
-program()
+main()

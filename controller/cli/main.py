@@ -1,12 +1,9 @@
 """The entry point. A command's module is imported only when it is used."""
 
-import gc
 from collections.abc import Container
 from importlib import import_module
 
 import click
-
-from controller.cli.imports import OWN_PROCESS, import_libraries
 
 # The summaries are here so that listing the commands imports none of them.
 _COMMANDS = {
@@ -21,9 +18,6 @@ _COMMANDS = {
     "demo": "Run the controller on a local control plane with a simulated GPU fleet.",
 }
 _ROLLOUT_COMMANDS = ("status", "promote")
-_INSPECTING_COMMANDS = ("status", "explain", "plan", "models", "rollout")
-# At Python's default of 700, the start-up keeps looking for garbage in new modules.
-_ALLOCATIONS_PER_COLLECTION = 10_000
 
 
 class _Commands(click.Group):
@@ -33,9 +27,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        if cmd_name in _INSPECTING_COMMANDS:
-            import_libraries(ctx)
-        module = "demo" if cmd_name == "demo" else f"commands.{cmd_name}"
+        module = "demo.command" if cmd_name == "demo" else f"commands.{cmd_name}"
         command: click.Command = getattr(import_module(f"controller.cli.{module}"), cmd_name)
         return command
 
@@ -76,13 +68,3 @@ def _command_first(args: list[str], commands: Container[str]) -> list[str] | Non
 @click.version_option(package_name="launcher-populator", prog_name="launcher-populator")
 def main() -> None:
     """Keeps warm launcher Pods on GPU nodes for llm-d's fast model actuation."""
-
-
-def program() -> None:
-    """`main`, in a process of its own."""
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-    try:
-        main(obj=OWN_PROCESS)
-    finally:
-        # Python would collect garbage on its way out.
-        gc.freeze()

@@ -23,7 +23,7 @@ from controller.planning.staging import stage
 from controller.planning.tally import tally
 from controller.state.options import Options
 from controller.state.revisions import DryRunResult, Revision
-from controller.state.suspects import config_missing as config_missing
+from controller.state.suspects import config_missing
 
 
 def plan(snapshot: Snapshot, now: float, options: Options) -> Plan:

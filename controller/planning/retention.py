@@ -2,7 +2,6 @@
 
 import math
 
-from controller.allocation.value import most_valuable_first as most_valuable_first
 from controller.model import names
 from controller.model.duration import format_time
 from controller.model.pods import Launcher, Models

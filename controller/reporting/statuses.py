@@ -1,15 +1,10 @@
 """The status that each policy and config should have. Its conditions follow kstatus."""
 
-from collections.abc import Iterator
-
 from controller.model import names
 from controller.model.configs import Config
 from controller.model.duration import format_time
 from controller.model.fields import Json
-from controller.model.population_policies import Policy
-from controller.reporting.readiness import Assessment, Finding, assess
-from controller.reporting.totals import Totals
-from controller.state.cluster import Cluster
+from controller.reporting.readiness import Assessment, Finding
 
 FMA_FIELDS = ("observedGeneration", "errors")
 """All that FMA's own CRDs keep."""
@@ -17,15 +12,6 @@ COUNT_FIELDS = ("nodes", "wanted", "ready", "bound", "upToDate")
 NOT_READY = "LaunchersNotReady"
 
 _MOST_MESSAGES = 10
-
-
-def statuses(
-    fleet: Cluster, totals: Totals, namespaces: set[str], now: float
-) -> Iterator[tuple[Policy | Config, Json]]:
-    """Returns each policy and config whose templates have had their dry run, with its status."""
-    for each in assess(fleet, totals, namespaces, now):
-        if not each.pending:
-            yield each.subject, status_of(each, now)
 
 
 def status_of(assessment: Assessment, now: float) -> Json:

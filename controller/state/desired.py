@@ -40,7 +40,3 @@ class MergedCounts(DesiredCounts):
         if isinstance(other, MergedCounts):
             return self._selections == other._selections
         return super().__eq__(other)
-
-
-def changed_configs(before: DesiredCounts, after: DesiredCounts) -> set[Ref]:
-    return {config for config in {*before, *after} if before.get(config) != after.get(config)}

@@ -51,7 +51,7 @@ class NodeTypes:
     So a policy that lists ten hostnames splits off ten nodes, not one type for each of 5,000.
     """
 
-    def __init__(self, existing: Mapping[str, Collection[str]] | None = None) -> None:
+    def __init__(self, existing: Mapping[str, Collection[str]]) -> None:
         """`existing` lists the configs of each namespace. Changes to others are not reported."""
         self.nodes: dict[str, Node] = {}
         self.types: dict[Signature, NodeType] = {}
@@ -98,8 +98,6 @@ class NodeTypes:
         }
 
     def existing_among(self, namespace: str, configs: Mapping[str, object]) -> Collection[str]:
-        if self._existing is None:
-            return configs.keys()
         return configs.keys() & self._existing.get(namespace, ())
 
     def types_of(self, policy: Ref) -> Collection[NodeType]:
@@ -139,16 +137,8 @@ class NodeTypes:
             self.nodes[name] = node
             self._retype([name])
 
-    def set_rule(self, policy: Ref, rule: Rule | None) -> list[tuple[Ref, set[str]]]:
-        """Returns each config whose desired counts changed, with the nodes on which they did."""
-        return [
-            ((policy[0], config), nodes)
-            for configs, nodes in self.change_rule(policy, rule)
-            for config in configs
-        ]
-
     def change_rule(self, policy: Ref, rule: Rule | None) -> list[tuple[list[str], set[str]]]:
-        """As `set_rule`, with one entry for each node type, however many configs there are."""
+        """Returns, for each node type, the configs whose counts changed and the type's nodes."""
         old = self.rules.get(policy)
         if rule == old:
             return []

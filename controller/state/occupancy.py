@@ -53,12 +53,6 @@ class Occupancy:
         site = self._site(key.namespace, key.node)
         return site.demand.get(key.config, NO_DEMAND) if site else NO_DEMAND
 
-    def has_ready(self, config: Ref, template_hash: str) -> bool:
-        """Whether a launcher of this template is Ready on any node."""
-        keys = (Key(config[0], node, config[1]) for node in self.nodes_with(config, template_hash))
-        pods = (pod for key in keys for pod in self.launchers(key))
-        return any(pod.live and pod.ready and pod.template_hash == template_hash for pod in pods)
-
     def nodes_with(self, config: Ref, template_hash: str) -> Mapping[str, int]:
         """Returns the number of live launchers of this template on each node."""
         return self._live_by_template.get((config, template_hash), {})

@@ -3,7 +3,7 @@
 import pytest
 
 from cache.errors import ApiError
-from controller.cli.demo import launcher_for
+from controller.cli.demo.command import launcher_for
 from controller.sandbox.objects import annotation, config, policy, server_config
 from tests.support.waiting import eventually
 from tests.support.world import CONFIG, POLICY

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from cache.errors import ApiError
-from controller.cli.demo import launcher_for
+from controller.cli.demo.command import launcher_for
 from controller.cli.files.manifests import Manifest
 from controller.sandbox.admin import our_crds, read_manifests
 from controller.sandbox.objects import annotation, config, policy

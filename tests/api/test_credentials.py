@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gc
 import json
 import os
 import shutil
@@ -12,9 +13,11 @@ import time
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 
+import aiohttp
 import pytest
 import uvloop
 import yaml
+from kubernetes_asyncio.client import ApiClient, CoreV1Api
 
 from cache.auth import exec_plugin
 from cache.client import Client
@@ -357,6 +360,10 @@ def issue(folder, name, issuer=None, extension="basicConstraints=critical,CA:TRU
     subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
 
 
+def open_sessions():
+    return sum(type(each) is aiohttp.ClientSession and not each.closed for each in gc.get_objects())
+
+
 async def test_a_bundle_of_one_intermediate_and_client_certificates_that_rotate(
     kubeconfig, plugin, tmp_path, monkeypatch
 ):
@@ -398,7 +405,9 @@ async def test_a_bundle_of_one_intermediate_and_client_certificates_that_rotate(
         async with logged_in(path) as client:
             giving("second")
             assert await who_am_i(client) == "first"
+            sessions = open_sessions()
             await eventually(lambda: who_am_i(client), "second")
+            assert open_sessions() == sessions
         assert (tmp_path / "runs").read_text() == "\n" * 2
 
         async with logged_in(kubeconfig(giving("stranger"), cluster)) as client:
@@ -406,63 +415,7 @@ async def test_a_bundle_of_one_intermediate_and_client_certificates_that_rotate(
             assert await who_am_i(client) == "first"
 
 
-IN_CLUSTER_START = """
-import asyncio, json, pathlib, sys
-import cache.informer
-from cache.client import Client
-from cache.credentials import Credentials, Source
-
-async def start():
-    credentials = await Credentials.load(Source(service_account=pathlib.Path(sys.argv[1])))
-    async with Client(credentials, "test") as client:
-        await client.request("GET", "/api/v1/namespaces/default")
-
-asyncio.run(start())
-print(json.dumps(list(sys.modules)))
-"""
-
-
-async def test_a_start_in_a_pod_loads_no_models_and_nothing_for_kubeconfigs(plane, tmp_path):
-    (tmp_path / "ca.crt").write_bytes(plane.certificate.read_bytes())
-    (tmp_path / "token").write_text(plane.tokens["admin"])
-    variables = (
-        "KUBECONFIG=",
-        f"HOME={tmp_path}",
-        "KUBERNETES_SERVICE_HOST=127.0.0.1",
-        f"KUBERNETES_SERVICE_PORT={plane.api.port}",
-    )
-    result = await run_program("env", *variables, sys.executable, "-c", IN_CLUSTER_START, tmp_path)
-    assert result.returncode == 0, result.stderr
-    loaded = json.loads(result.stdout)
-    assert "aiohttp" in loaded
-    unwanted = ("kubernetes_asyncio", "urllib3", "yaml", "cache.auth.kubeconfig", "cache.auth.exec")
-    assert [name for name in loaded if name.startswith(unwanted)] == []
-
-
-BESIDE_THE_LIBRARY = """
-import asyncio, sys
-for name in sys.argv[2:]:
-    __import__(name)
-import kubernetes_asyncio
-from cache.credentials import Credentials, Source
-
-async def main():
-    client = kubernetes_asyncio.client
-    assert client.rest.ApiException is client.exceptions.ApiException is client.ApiException
-    ours = await Credentials.load(Source(sys.argv[1]))
-    assert ours.configuration.get_basic_auth_token() == "Basic Og=="
-    await kubernetes_asyncio.config.load_kube_config(sys.argv[1], persist_config=False)
-    for configuration in (None, ours.configuration):
-        async with client.ApiClient(configuration) as api:
-            print(type(await client.CoreV1Api(api).read_namespace("default")).__name__)
-
-asyncio.run(main())
-"""
-
-
-@pytest.mark.parametrize("order", [1, -1], ids=["before us", "after us"])
-async def test_the_library_stays_whole_for_a_program_that_imports_it(plane, order):
-    names = ["kubernetes_asyncio", "cache.informer"][::order]
-    path = plane.api.kubeconfig()
-    result = await run_program(sys.executable, "-c", BESIDE_THE_LIBRARY, path, *names)
-    assert result.stdout.split() == ["V1Namespace"] * 2, result.stderr
+async def test_the_configuration_serves_the_librarys_own_client(plane):
+    credentials = await Credentials.load(Source(str(plane.api.kubeconfig())))
+    async with ApiClient(credentials.configuration) as api:
+        assert (await CoreV1Api(api).read_namespace("default")).metadata.name == "default"

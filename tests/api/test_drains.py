@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from controller.cli.demo import launcher_for
+from controller.cli.demo.command import launcher_for
 from controller.sandbox.objects import FMA, annotation, config, is_live, is_ready, requester
 from tests.support.chart import rendered
 from tests.support.commands import report, says

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from cache.resources import PODS
-from controller.cli.demo import launcher_for
+from controller.cli.demo.command import launcher_for
 from controller.sandbox.objects import config, label, policy, server_config
 from tests.support.proxy import first_do, lose_reply, refuse, reply_with
 from tests.support.waiting import eventually

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from controller.cli.demo import launcher_for
+from controller.cli.demo.command import launcher_for
 from controller.model.names import INVENTORY, WARM, asleep_label, is_steering_label
 from controller.sandbox import objects
 from controller.sandbox.admin import connect

@@ -2,7 +2,7 @@
 
 import pytest
 
-from controller.cli.demo import launcher_for
+from controller.cli.demo.command import launcher_for
 from controller.sandbox.objects import HOSTNAME, OURS, annotation, config, policy
 from tests.support.waiting import eventually
 from tests.support.world import CONFIG

@@ -4,7 +4,7 @@ from itertools import permutations
 
 import pytest
 
-from controller.cli.demo import launcher_for
+from controller.cli.demo.command import launcher_for
 from controller.sandbox.objects import (
     FMA,
     annotation,

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from controller.cli.demo import launcher_for
+from controller.cli.demo.command import launcher_for
 from controller.sandbox import objects
 from controller.sandbox.admin import connect
 from controller.sandbox.binder import Binder

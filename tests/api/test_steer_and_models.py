@@ -7,7 +7,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from controller.cli.demo import launcher_for
+from controller.cli.demo.command import launcher_for
 from controller.cli.main import main
 from controller.sandbox import objects
 from controller.sandbox.admin import connect

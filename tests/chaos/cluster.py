@@ -3,7 +3,7 @@
 import shutil
 from contextlib import AsyncExitStack
 
-from controller.cli.demo import launcher_for
+from controller.cli.demo.command import launcher_for
 from controller.sandbox.admin import connect
 from controller.sandbox.binder import Binder
 from controller.sandbox.control_plane import ApiServer, control_plane

@@ -12,7 +12,7 @@ from random import Random
 
 import anyio
 
-from controller.cli.demo import launcher_for
+from controller.cli.demo.command import launcher_for
 from controller.sandbox.objects import annotation
 from tests.chaos import judge
 from tests.chaos.cluster import HEALTHY, NAMESPACE, Cluster

@@ -10,7 +10,7 @@ from statistics import fmean
 import anyio
 
 from cache.errors import ApiError
-from controller.cli.demo import launcher_for
+from controller.cli.demo.command import launcher_for
 from controller.sandbox.admin import concurrently, connect
 from controller.sandbox.binder import Binder
 from controller.sandbox.kubelet import Kubelet

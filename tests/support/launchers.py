@@ -2,7 +2,7 @@
 
 from contextlib import asynccontextmanager
 
-from controller.cli.demo import launcher_for
+from controller.cli.demo.command import launcher_for
 from controller.sandbox.admin import connect
 from controller.sandbox.binder import Binder
 from controller.sandbox.kubelet import started_status

@@ -58,10 +58,10 @@ def plan(
     more_files: tuple[str, ...],
     output: str,
     *,
-    recursive: bool = False,
-    delete: tuple[str, ...] = (),
-    prune: bool = False,
-    fail_on_loss: bool = False,
+    recursive: bool,
+    delete: tuple[str, ...],
+    prune: bool,
+    fail_on_loss: bool,
     **values: Any,
 ) -> None:
     """Show what would be created and deleted if these files were applied.

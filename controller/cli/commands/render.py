@@ -40,7 +40,7 @@ def render(
     output: str,
     namespace: str,
     as_stored: bool,
-    recursive: bool = False,
+    recursive: bool,
     **values: Any,
 ) -> None:
     """Print the launcher Pod of each LauncherConfig in a file. Needs no cluster."""

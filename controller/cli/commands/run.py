@@ -7,7 +7,6 @@ import click
 from controller.cli import flags
 from controller.cli.errors import BadInput
 from controller.cli.flags import Flag, choice, duration, whole, with_flags
-from controller.cli.imports import import_libraries
 from controller.cli.shared_flags import CONNECTION, DECISIONS, TEMPLATES
 from controller.model.duration import format_duration
 from controller.runtime.settings import DEBUG_VERBOSITY, Settings
@@ -169,7 +168,6 @@ def run(**values: Any) -> None:
             f"--lease-duration, {format_duration(values['lease_duration'])}; for example "
             "--renew-deadline=10s --lease-duration=15s"
         )
-    import_libraries(click.get_current_context())
     from controller.cli.serving import serve
 
     serve(values)

@@ -48,9 +48,9 @@ def _pool(h100_1: int, h100_2: int) -> dict[str, int]:
 
 
 class Story:
-    def __init__(self, admin: Admin, starts: Sequence[Start] | None = None) -> None:
-        """`starts` is the binder's own record. Without it, the steps that it judges are skipped."""
-        self._admin, self._starts = admin, () if starts is None else starts
+    def __init__(self, admin: Admin, starts: Sequence[Start]) -> None:
+        """`starts` is the binder's own record."""
+        self._admin, self._starts = admin, starts
         self._staged: set[str] = set()
         self._must_stay: set[str] = set()
         self._must_go: set[str] = set()
@@ -90,33 +90,30 @@ class Story:
                 0,
                 "h100-1 is back to 1 launcher, which holds a sleeping model",
             ),
+            Step(
+                "Another model runs on h100-2, leaves, and returns with no node named",
+                self._leave_and_return,
+                _pool(1, 1),
+                1,
+                "the scheduler sent it back to its sleeper, and the binder counts a hot start",
+                self._returned_hot,
+            ),
+            Step(
+                "A new launcher image is staged",
+                self._stage,
+                dict.fromkeys(_pool(1, 1), 2),
+                0,
+                "each node has a staged launcher beside its current one",
+            ),
+            Step(
+                "The image is promoted, and at once a requester arrives on every GPU node",
+                self._promote,
+                _pool(1, 1),
+                5,
+                "all five run on the new image, with no cold start and no new Pod",
+                self._served_by_staged,
+            ),
         )
-        if starts is not None:
-            self.steps += (
-                Step(
-                    "Another model runs on h100-2, leaves, and returns with no node named",
-                    self._leave_and_return,
-                    _pool(1, 1),
-                    1,
-                    "the scheduler sent it back to its sleeper, and the binder counts a hot start",
-                    self._returned_hot,
-                ),
-                Step(
-                    "A new launcher image is staged",
-                    self._stage,
-                    dict.fromkeys(_pool(1, 1), 2),
-                    0,
-                    "each node has a staged launcher beside its current one",
-                ),
-                Step(
-                    "The image is promoted, and at once a requester arrives on every GPU node",
-                    self._promote,
-                    _pool(1, 1),
-                    5,
-                    "all five run on the new image, with no cold start and no new Pod",
-                    self._served_by_staged,
-                ),
-            )
 
     async def set_the_scene(self) -> None:
         await self._admin.create_namespace()

@@ -1,9 +1,12 @@
 """Structured logs on standard error: JSON, or coloured text on a terminal."""
 
+import asyncio
+import atexit
 import logging
 import os
 import select
 import sys
+from contextlib import suppress
 
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
@@ -12,6 +15,7 @@ from controller.model.fields import printable
 from controller.runtime.settings import DEBUG_VERBOSITY
 
 _MOST_UNWRITTEN_BYTES = 2**16
+_RETRY_SECONDS = 0.1
 
 
 class _Stderr:
@@ -20,19 +24,29 @@ class _Stderr:
     def __init__(self) -> None:
         self.dropped = 0
         self._unwritten = bytearray()
+        self._retry: asyncio.TimerHandle | None = None
 
     def msg(self, line: str) -> None:
         if len(self._unwritten) < _MOST_UNWRITTEN_BYTES:
             self._unwritten += f"{line}\n".encode(errors="backslashreplace")
         else:
             self.dropped += 1
+        self.flush()
+
+    def flush(self, patience: float = 0.0) -> None:
+        """Writes what the reader has room for, and tries again soon if lines are left."""
+        if self._retry:
+            self._retry.cancel()
         try:
             # A pipe that is reported writable takes this much without blocking.
-            while self._unwritten and select.select((), (2,), (), 0)[1]:
+            while self._unwritten and select.select((), (2,), (), patience)[1]:
                 del self._unwritten[: os.write(2, self._unwritten[: select.PIPE_BUF])]
         except OSError:
             self.dropped += self._unwritten.count(b"\n")
             self._unwritten.clear()
+        if self._unwritten:
+            with suppress(RuntimeError):  # No event loop runs.
+                self._retry = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self.flush)
 
     debug = info = warning = error = critical = exception = msg
 
@@ -66,6 +80,7 @@ def configure_logs(log_format: str, verbosity: int) -> None:
         logger_factory=lambda *_: _STDERR,
         cache_logger_on_first_use=True,
     )
+    atexit.register(_STDERR.flush, _RETRY_SECONDS)
     logging.basicConfig(level=logging.WARNING, handlers=[_Forward()], force=True)
 
 

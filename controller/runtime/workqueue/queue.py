@@ -6,7 +6,8 @@ from enum import IntEnum
 from itertools import islice
 from typing import Generic, Protocol, TypeVar
 
-from cache.clock import Clock, doubling, jittered
+from cache.backoff import doubling
+from cache.clock import Clock, jittered
 from controller.runtime.broadcast import Broadcast
 from controller.runtime.workqueue.delay_queue import DelayQueue
 

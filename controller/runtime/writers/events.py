@@ -38,9 +38,8 @@ class Recorder:
         self._said: OrderedDict[Hashable, None] = OrderedDict()
         self._last_failure = ""
 
-    def record(self, note: EventRecord, *, once_per: Hashable = None) -> None:
-        once_per = note.once_per if once_per is None else once_per
-        if once_per is not None:
+    def record(self, note: EventRecord) -> None:
+        if (once_per := note.once_per) is not None:
             is_repeat = once_per in self._said
             self._said[once_per] = None
             self._said.move_to_end(once_per)
