@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct
 
 from controller.allocation.device_offers import DeviceOffers
-from controller.allocation.fit import hold_all, lacked_in_quota
+from controller.allocation.fit import hold_all
 from controller.allocation.memory_budget import IdleLimit, idle_limits
 from controller.allocation.reclaim import Reclaim, reclaim
 from controller.allocation.shares import Shares
@@ -13,6 +13,7 @@ from controller.model.names import Key, title
 from controller.model.pods import Launcher
 from controller.state.cluster import Cluster
 from controller.state.counting import put
+from controller.state.refusals import QuotaLack
 
 
 class Target(Struct, frozen=True):
@@ -42,11 +43,24 @@ class Allocator:
 
     @property
     def wake_at(self) -> float | None:
-        """When `allocate` has something to do even if nothing changes."""
+        """When `step` has something to do even if nothing changes."""
         if not self._reclaims:
             return None
         waiting = (each.next_at for each in self._reclaims.values() if not each.victim)
         return min(filter(None, waiting), default=None)
+
+    is_placing = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._changed_nodes or self._policies_changed)
+
+    @property
+    def has_seen_all(self) -> bool:
+        return not self.has_work
+
+    def refresh(self, node: str, now: float) -> set[Key]:
+        return self._allocate_node(node, now) if node in self._changed_nodes else set()
 
     def touch_nodes(self, nodes: Iterable[str]) -> None:
         self._changed_nodes.update(nodes)
@@ -72,7 +86,7 @@ class Allocator:
         waited_for = ", which a requester waits for" if claim.for_requester else ""
         return Target(limit, victim, f"launcher {claimant}{waited_for}", claim.for_requester)
 
-    def allocate(self, now: float, synced: Callable[[str], bool]) -> set[Key]:
+    def step(self, now: float, synced: Callable[[str], bool]) -> set[Key]:
         """Node budgets come first, and totals are spread over what they leave."""
         if (wake_at := self.wake_at) and wake_at <= now:
             self._changed_nodes.update(self._reclaims)
@@ -88,9 +102,9 @@ class Allocator:
             dirty |= self._allocate_node(node, now)
         return dirty
 
-    def make_room_in_quota(self, key: Key, refusal: str) -> set[Key]:
+    def make_room_in_quota(self, key: Key, quota: QuotaLack) -> set[Key]:
         """Picks one staged launcher to give way to a current one that a quota refused."""
-        lacking, holds = lacked_in_quota(refusal)
+        lacking, holds = quota
         staged = self._staged_in(key.namespace) if holds else []
         victims = [each for each in staged if hold_all([each], lacking)]
         if not victims or any(each.key in self._quota_victims for each in staged):
@@ -127,7 +141,7 @@ class Allocator:
         cluster, node = self._cluster, self._cluster.types.nodes.get(name)
         if cluster.options.steer_devices:
             self.devices.update(name)
-        limits = idle_limits(cluster, node, self.shares.asks) if node else {}
+        limits = idle_limits(cluster, node, self.shares.desired) if node else {}
         dirty = {key for key, _ in limits.items() ^ self._limits.get(name, {}).items()}
         put(self._limits, name, limits or None)
 
@@ -140,7 +154,7 @@ class Allocator:
     def _most_by_budget(self, key: Key) -> int | None:
         """Returns what the node's budget leaves a key if every total took all that it may."""
         cluster = self._cluster
-        limit = idle_limits(cluster, cluster.types.nodes[key.node], cluster.asks).get(key)
+        limit = idle_limits(cluster, cluster.types.nodes[key.node], cluster.desired).get(key)
         if limit is None:
             return None
         return max(limit.current, limit.old) + cluster.occupancy.demand(key).requesters

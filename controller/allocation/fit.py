@@ -4,10 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 
-from controller.model.fields import InvalidError
 from controller.model.nodes import CORDON, Node, Taint, Toleration
 from controller.model.pods import Launcher
-from controller.model.quantity import parse_quantity
 from controller.model.requests import HOST_PORTS, MEMORY, PODS, Requests
 
 # Someone is emptying the node, so a toleration of everything does not open it.
@@ -18,7 +16,6 @@ _KAI_INSUFFICIENT = re.compile(
     r"didn't have enough resources: (memory|CPU cores|[-\w.]+/[-\w.]*\w)"
 )
 _OTHER_LACKS = {"Too many pods": PODS, "didn't have free ports": HOST_PORTS}
-_QUOTA = re.compile(r"exceeded quota: .*?, requested: (\S+), limited: (\S+)")
 
 
 def closed_because(node: Node, tolerations: tuple[Toleration, ...]) -> str:
@@ -73,18 +70,6 @@ def lacked_on_node(scheduler_says: str) -> set[str]:
     return {"cpu" if resource == "CPU cores" else resource for resource in lacking}
 
 
-def lacked_in_quota(refusal: str) -> tuple[set[str], int]:
-    """Returns the resources that a quota lacks, and how many such Pods the whole quota holds."""
-    if (match := _QUOTA.search(refusal)) is None:
-        return set(), 0
-    try:
-        requested, limited = map(_amounts, match.groups())
-        holds = min(limited[name] // amount for name, amount in requested.items() if amount > 0)
-    except (InvalidError, KeyError, ValueError):
-        return set(), 0
-    return {re.sub(r"^(requests\.|limits\.|count/)", "", name) for name in requested}, holds
-
-
 def holds_any(launcher: Launcher, resources: Collection[str]) -> bool:
     """A record that was made without its requests may hold anything."""
     if not launcher.requests:
@@ -101,8 +86,3 @@ def hold_all(launchers: Collection[Launcher], resources: Collection[str]) -> boo
 
 def memory_of(requests: Requests) -> int:
     return dict(requests).get(MEMORY, 0)
-
-
-def _amounts(listed: str) -> dict[str, int]:
-    pairs = (each.partition("=") for each in listed.split(","))
-    return {name: parse_quantity(amount).nanos for name, _, amount in pairs}

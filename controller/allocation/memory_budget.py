@@ -33,7 +33,7 @@ class _Claim(NamedTuple):
 
 
 def idle_limits(
-    cluster: Cluster, node: Node, asks_of: Callable[[Key], tuple[DesiredCount, ...]]
+    cluster: Cluster, node: Node, desired_of: Callable[[Key], tuple[DesiredCount, ...]]
 ) -> dict[Key, IdleLimit]:
     """Returns a limit only for the keys that the budget holds back."""
     amount = node.memory_budget or cluster.options.idle_memory_budget
@@ -41,7 +41,7 @@ def idle_limits(
         return {}
     budget = amount.of(node.allocatable.get(MEMORY, 0))
     keys = cluster.keys_on(node.name)
-    claims = {key: claim for key in keys if (claim := _claim(cluster, key, asks_of(key)))}
+    claims = {key: claim for key in keys if (claim := _claim(cluster, key, desired_of(key)))}
     if sum(c.wanted * (c.memory + c.staged_memory) for c in claims.values()) <= budget:
         return {}
     # The annotation may have been meant to raise the budget, so what exists stays.
@@ -92,7 +92,7 @@ def _divide(budget: int, claims: Mapping[Key, _Claim], kept: Mapping[Key, int]) 
         used[key.namespace] += claims[key].memory
 
 
-def _claim(cluster: Cluster, key: Key, asks: tuple[DesiredCount, ...]) -> _Claim | None:
+def _claim(cluster: Cluster, key: Key, desired: tuple[DesiredCount, ...]) -> _Claim | None:
     revision = cluster.revisions.get(key.config_ref)
     if revision is None or revision.options.is_next:
         return None
@@ -108,11 +108,11 @@ def _claim(cluster: Cluster, key: Key, asks: tuple[DesiredCount, ...]) -> _Claim
     staging = cluster.revisions.get(next_config) if next_config else None
     is_staging = staging and staging.hash not in ("", revision.hash)
     return _Claim(
-        memory_of(revision.trial.requests),
-        max(wanted_by(asks, demand.requesters) - in_demand, graced, 0),
+        memory_of(revision.dry_run.requests),
+        max(wanted_by(desired, demand.requesters) - in_demand, graced, 0),
         existing,
         sum(each.models is Models.SOME for each in idle),
-        memory_of(staging.trial.requests) if staging and is_staging else 0,
+        memory_of(staging.dry_run.requests) if staging and is_staging else 0,
         max((memory_of(x.requests) for x in idle if x.template_hash != revision.hash), default=0),
     )
 

@@ -39,16 +39,16 @@ class Shares:
     def is_total(self, namespace: str, ask: DesiredCount) -> bool:
         return (namespace, ask.policy) in self._totals
 
-    def asks(self, key: Key) -> tuple[DesiredCount, ...]:
+    def desired(self, key: Key) -> tuple[DesiredCount, ...]:
         """Returns what the policies ask for, with each total replaced by the node's share."""
-        asks = self._cluster.asks(key)
+        desired = self._cluster.desired(key)
         if not self._totals:
-            return asks
+            return desired
         return tuple(
             structs.replace(ask, count=self._share(key, ask), clamped=False)
             if self.is_total(key.namespace, ask)
             else ask
-            for ask in asks
+            for ask in desired
         )
 
     def refresh(self, synced: Callable[[str], bool]) -> set[Key]:
@@ -70,7 +70,7 @@ class Shares:
                 history.touch()
         for total in sorted(wanted):
             revision = cluster.revisions.get((total[0][0], total[1]))
-            tolerations = revision.trial.tolerations if revision and revision.usable else None
+            tolerations = revision.dry_run.tolerations if revision and revision.usable else None
             inputs = (rules[total[0]], tolerations)
             if self._inputs.get(total) == inputs or not synced(total[0][0]):
                 continue
@@ -157,7 +157,7 @@ class Shares:
         ask = cluster.types.selections_of(name).get(policy, {}).get(config)
         if not (node and ask and revision) or node.draining:
             return None
-        if closed_because(node, revision.trial.tolerations):
+        if closed_because(node, revision.dry_run.tolerations):
             return None
         most = self._most_by_budget(Key(policy[0], name, config))
         domain = node.labels.get(cluster.types.rules[policy].spread_by, "")
@@ -182,7 +182,9 @@ class Shares:
     def _needs(self, total: TotalRef, node: str, present: _Present) -> bool:
         """Whether some launcher on the node would be surplus without a share."""
         key = Key(total[0][0], node, total[1])
-        others = (a.count for a in self._cluster.asks(key) if not self.is_total(key.namespace, a))
+        others = (
+            a.count for a in self._cluster.desired(key) if not self.is_total(key.namespace, a)
+        )
         return present.existing > max([self._cluster.occupancy.demand(key).requesters, *others])
 
     def _selected(self, total: TotalRef) -> list[str]:

@@ -19,17 +19,22 @@ from controller.cli.errors import BadInput, Failure
 from controller.cli.flags import without_defaults
 from controller.cli.leader_state import LeaderState, read_leader_state
 from controller.cli.shared_flags import given_fields
+from controller.engine.changes import AssumedDryRun, Change, Lead
+from controller.engine.context import Setup
+from controller.engine.driver import run_until_idle
+from controller.engine.engine import Engine
+from controller.engine.term import Term
 from controller.model import names
 from controller.model.names import Key, Ref
-from controller.planning.engine import Decision
+from controller.planning.plans import Decision
+from controller.reporting.counts import CountIndex
 from controller.reporting.readiness import Assessment, assess, pool_is_ready
-from controller.reporting.totals import Totals
 from controller.runtime.client_identity import user_agent
 from controller.runtime.server_clock import ServerClock
 from controller.runtime.telemetry.health import Health
 from controller.runtime.telemetry.logs import silence_logs
 from controller.runtime.watches import Caches
-from controller.runtime.writers.replies import result_showing
+from controller.runtime.writers.replies import admitted_in
 from controller.state.options import Options
 from controller.state.revisions import DryRun, DryRunResult
 
@@ -53,9 +58,9 @@ class Inspector:
         self.clock = ServerClock(Clock(), client)
         self._given = given_fields(Options, without_defaults(values))
         options = replace(self.leader.options(), **self._given)
-        self.caches = Caches(client, namespaces, options, Tuning(), self.clock, Health(self.clock))
-        self.engine, self.cluster = self.caches.engine, self.caches.engine.cluster
-        self.totals = Totals()
+        self.engine = Engine(options, Setup(namespaces))
+        self.cluster = self.engine.cluster
+        self.caches = Caches(client, self.engine, Tuning(), self.clock, Health(self.clock))
         self.decisions: dict[Key, Decision] = {}
         """As `decide` last left them, in the order of their keys."""
         self.absent_namespaces: list[str] = []
@@ -81,53 +86,59 @@ class Inspector:
         return bool(self.leader.histories) and theirs != self.cluster.options.shared_with_commands()
 
     async def start(self) -> None:
-        now = self.clock.now()
-        self.engine.stop()
-        self.engine.start("", None, now)
-        for namespace in self.namespaces_in_use():
-            if history := self.leader.history_for(namespace):
-                self.engine.start(namespace, history, now)
+        """Decides afresh, from the histories that were last read."""
+        histories = {name: self.leader.history_for(name) for name in self.namespaces_in_use()}
+        lead = Lead({name: each for name, each in histories.items() if each}, preview=True)
+        self.engine.apply(lead, self.clock.now())
         await self.assume_dry_runs()
+
+    @property
+    def term(self) -> Term:
+        assert self.engine.term
+        return self.engine.term
+
+    @property
+    def counts(self) -> CountIndex:
+        """As `decide` last left them."""
+        return self.term.context.counts
+
+    def is_whole(self) -> bool:
+        """Whether every list is whole, so that `decide` can tell anything."""
+        return self.cluster.listed == set(self.namespaces)
+
+    def apply(self, change: Change) -> None:
+        self.engine.apply(change, self.clock.now())
 
     async def assume_dry_runs(self) -> None:
         """A dry run is a create, so where the leader has saved none we take it that one passes."""
         cluster = self.cluster
         for config, revision in list(cluster.revisions.items()):
-            if revision.untried:
-                accepted = structs.replace(revision.trial, verdict=DryRunResult.ACCEPTED)
+            if revision.untried and self.term.synced(config[0]):
+                accepted = structs.replace(revision.dry_run, verdict=DryRunResult.ACCEPTED)
                 dry_run = await self._admitted(config) or accepted
                 if cluster.revisions.get(config) is revision:
-                    self.engine.assume_dry_run(config, dry_run)
+                    self.apply(AssumedDryRun(config, dry_run))
 
     def decide(self) -> dict[Key, Decision]:
-        """Plans every key, and sums them up in `totals`."""
-        engine, now = self.engine, self.clock.now()
-        engine.allocate(now)
-        engine.take_dirty()
-        self.totals, decisions, dirty = Totals(), {}, self.cluster.keys()
-        keys = sorted(dirty)
-        while dirty:
-            for key in sorted(dirty):
-                decisions[key] = engine.plan(key, now)
-                self.totals.set(key, decisions[key].plan.tally)
-            dirty = engine.take_dirty()
-        engine.take_events()
-        self.decisions = {key: decisions[key] for key in keys}
+        """Runs the engine until it is idle, and returns the plan of every key."""
+        run_until_idle(self.engine, now := self.clock.now())
+        decision = self.term.launchers.decision
+        self.decisions = {key: decision(key, now) for key in sorted(self.cluster.keys())}
         return self.decisions
 
     def assessments(self) -> list[Assessment]:
         """Returns what the controller would put in each status. Call `decide` first."""
-        return list(assess(self.cluster, self.totals, self.namespaces_in_use(), self.clock.now()))
+        return list(assess(self.cluster, self.counts, self.namespaces_in_use(), self.clock.now()))
 
     def namespaces_in_use(self) -> set[str]:
         return {ref[0] for ref in (*self.cluster.configs, *self.cluster.policies)}
 
     def decision(self, key: Key) -> Decision:
         """Also for a key that wants and has nothing. Call `decide` first."""
-        return self.decisions.get(key) or self.engine.plan(key, self.clock.now())
+        return self.decisions.get(key) or self.term.launchers.decision(key, self.clock.now())
 
     def is_ready(self) -> bool:
-        return pool_is_ready(self.assessments(), self.totals)
+        return pool_is_ready(self.assessments(), self.counts)
 
     def policy_errors(self) -> list[str]:
         return [
@@ -169,7 +180,7 @@ class Inspector:
         if launcher := next(current, None):
             with suppress(ApiError):
                 reply = await self.client.request("GET", PODS.path(config[0], launcher.name))
-                return result_showing(reply, launcher.key).admitted
+                return admitted_in(reply, launcher.requests)
         return None
 
 

@@ -34,7 +34,7 @@ def prepare(inspector: Inspector, live: Ref, *, force: bool = False) -> Promotio
     """Raises Failure if there is nothing to promote, or it is too early."""
     cluster, title = inspector.cluster, inspector.title(*live)
     inspector.decide()
-    state, source = state_of(cluster, live, inspector.totals), cluster.templates.next_of(live)
+    state, source = state_of(cluster, live, inspector.counts), cluster.templates.next_of(live)
     if source is None:
         hint = f"create a LauncherConfig with the annotation {names.NEXT_FOR}: {live[1]}"
         raise Failure(f"{title} has no one next config: {'; '.join([*state.problems, hint])}")

@@ -57,14 +57,14 @@ class _PoolWatch:
 
     async def _follow(self) -> None:
         inspector, caches = self._inspector, self._inspector.caches
-        seen, pause = caches.marks(), _LEAST_PAUSE
+        seen, pause = caches.resource_versions(), _LEAST_PAUSE
         while not self.report["ready"]:
             await anyio.sleep(pause)
             started = time.monotonic()
             if any(each.problem and each.problem.lacks_permission for each in caches.required):
                 return
             is_due = started - self._leader_read_at >= _LEADER_INTERVAL
-            if self._problems() or not (is_due or caches.marks() != seen):
+            if self._problems() or not (is_due or caches.resource_versions() != seen):
                 continue
             if is_due:
                 await self._reread_leader()
@@ -73,7 +73,7 @@ class _PoolWatch:
             await inspector.assume_dry_runs()
             # A list may have been lost during those requests.
             if not self._problems():
-                seen, started = caches.marks(), time.monotonic()
+                seen, started = caches.resource_versions(), time.monotonic()
                 self._assess()
                 # Most of the time goes to the watches, however large the cluster.
                 pause = max(_LEAST_PAUSE, 3 * (time.monotonic() - started))
@@ -83,16 +83,14 @@ class _PoolWatch:
         await inspector.reread_leader()
         self._warnings = await lease_warnings(inspector)
         self._leader_read_at = time.monotonic()
-        if self._problems():
-            inspector.leader = before  # A history is restored only onto whole lists.
-        elif inspector.leader.histories != before.histories:
+        if inspector.leader.histories != before.histories:
             await inspector.start()
 
     def _problems(self) -> list[str]:
         """Returns why the caches may be partial or stale."""
         caches = self._inspector.caches
         texts = {x.problem.advice(x.scope.resource) for x in caches.required if x.problem}
-        if not texts and not all(map(caches.usable, caches.namespaces)):
+        if not texts and not self._inspector.is_whole():
             return ["the cluster is still being listed again"]
         return sorted(texts)
 

@@ -8,8 +8,9 @@ from controller.cli.leader_state import lease_of
 from controller.cli.output import some
 from controller.model.names import STEER, Key
 from controller.model.population_policies import Policy
-from controller.reporting.device_classes import selector_updates, writer_name
+from controller.reporting.device_classes import why_left_alone, writer_name
 from controller.reporting.readiness import go_populator_warnings
+from controller.state.cluster import OptionalApi
 
 
 def general_warnings(inspector: Inspector) -> list[str]:
@@ -65,11 +66,12 @@ def _about_affinities(inspector: Inspector) -> list[str]:
 def _about_device_classes(inspector: Inspector) -> list[str]:
     if not (inspector.cluster.options.steer_devices and inspector.leader.histories):
         return []
-    if problem := inspector.caches.device_steering_problem():
+    if problem := inspector.cluster.problem_with(OptionalApi.DEVICES, ""):
         return [f"DeviceClasses are not checked: {problem}"]
     config_map, history = next(iter(inspector.leader.histories.items()))
     writer = writer_name(*lease_of(config_map))
-    return selector_updates(inspector.engine, history.served, writer)[1]
+    classes = (each for _, each in sorted(inspector.cluster.device_classes.items()))
+    return list(filter(None, (why_left_alone(each, history.served, writer) for each in classes)))
 
 
 def _about_the_objects(inspector: Inspector) -> list[str]:

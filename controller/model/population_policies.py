@@ -77,7 +77,7 @@ class Rule(Struct, frozen=True):
             for config, count in self.counts.items()
         }
 
-    def asks(self, policy: str, node: Node) -> dict[str, DesiredCount] | None:
+    def desired_on(self, policy: str, node: Node) -> dict[str, DesiredCount] | None:
         """By config name, or None if the node is not selected."""
         units = self.units(node)
         return None if units is None else self.desired(policy, units)
@@ -185,6 +185,6 @@ def _label_key(text: str) -> str:
 _LABEL_KEY = Syntax(_label_key, 'a label key such as "topology.kubernetes.io/zone"')
 
 
-def wanted_by(asks: Iterable[DesiredCount], demand: int) -> int:
+def wanted_by(desired: Iterable[DesiredCount], demand: int) -> int:
     """Returns the larger of demand and what the policies ask for."""
-    return max([demand, *(ask.wanted(demand) for ask in asks)])
+    return max([demand, *(ask.wanted(demand) for ask in desired)])

@@ -1,1 +1,1 @@
-"""What to do: the plan for a key, the budgets, and the engine. The time is always an argument."""
+"""What to do: the plan for a key, and the pace of rollouts. The time is always an argument."""

@@ -6,60 +6,60 @@ that a typo there cannot move running launchers, or make bound ones preemptible.
 
 from controller.model.pod_groups import PodGroup, group_name
 from controller.planning.actions import DeleteGroup, PutGroup
-from controller.planning.draft import Draft
+from controller.planning.builder import PlanBuilder
 from controller.planning.plans import ReasonCode
 
 
-def tend_groups(draft: Draft, joining: int | None) -> bool:
+def tend_groups(builder: PlanBuilder, joining: int | None) -> bool:
     """Plans for this many new members, and returns whether they can be created now.
 
     With None, groups are only shrunk and removed.
     """
-    snapshot = draft.snapshot
-    gang = draft.template.gang if draft.template and joining is not None else None
+    snapshot = builder.snapshot
+    gang = builder.template.gang if builder.template and joining is not None else None
     if gang is None and not snapshot.groups:
         return True
     if snapshot.groups_problem is not None:
         if gang:
-            draft.say(
+            builder.say(
                 ReasonCode.NO_POD_GROUPS, snapshot.groups_problem or "PodGroups are being listed"
             )
         return gang is None
 
     groups = {group.name: group for group in snapshot.groups}
     current = group_name(snapshot.key, gang.fingerprint) if gang else None
-    staged = None if joining is None else _staged_group(draft)
+    staged = None if joining is None else _staged_group(builder)
     for name in sorted(groups.keys() - {current, staged}):
-        _tend(draft, name, groups[name], joining=0)
-    return current is None or _tend(draft, current, groups.get(current), joining or 0)
+        _tend(builder, name, groups[name], joining=0)
+    return current is None or _tend(builder, current, groups.get(current), joining or 0)
 
 
-def tend_staged_group(draft: Draft, joining: int) -> bool:
+def tend_staged_group(builder: PlanBuilder, joining: int) -> bool:
     """The same for staged launchers, which have a group of their own."""
-    if (name := _staged_group(draft)) is None or draft.snapshot.groups_problem is not None:
+    if (name := _staged_group(builder)) is None or builder.snapshot.groups_problem is not None:
         return name is None
-    group = next((each for each in draft.snapshot.groups if each.name == name), None)
-    return _tend(draft, name, group, joining, staged=True)
+    group = next((each for each in builder.snapshot.groups if each.name == name), None)
+    return _tend(builder, name, group, joining, staged=True)
 
 
-def _staged_group(draft: Draft) -> str | None:
-    staging = draft.snapshot.staging
+def _staged_group(builder: PlanBuilder) -> str | None:
+    staging = builder.snapshot.staging
     gang = staging.revision.template.gang if staging and staging.revision.template else None
-    return group_name(draft.snapshot.key, gang.fingerprint) if gang else None
+    return group_name(builder.snapshot.key, gang.fingerprint) if gang else None
 
 
 def _tend(
-    draft: Draft, name: str, group: PodGroup | None, joining: int, *, staged: bool = False
+    builder: PlanBuilder, name: str, group: PodGroup | None, joining: int, *, staged: bool = False
 ) -> bool:
     """Returns whether the group is as it should be."""
     if group and group.terminating:
         return False
-    in_group = [launcher for launcher in draft.snapshot.launchers if launcher.group == name]
-    members = [each for each in in_group if each.live and each.name not in draft.leaving]
+    in_group = [launcher for launcher in builder.snapshot.launchers if launcher.group == name]
+    members = [each for each in in_group if each.live and each.name not in builder.leaving]
     if not members and not joining:
         # A member that is still shutting down keeps it in use.
         if group and not in_group:
-            draft.actions.append(DeleteGroup(group))
+            builder.actions.append(DeleteGroup(group))
         return False
 
     # KAI places no member until `minMember` fit. After that, only 1 is safe for the survivors.
@@ -67,5 +67,5 @@ def _tend(
     min_member = 1 if placed else len(members) + joining
     if group and group.min_member == min_member:
         return True
-    draft.actions.append(PutGroup(group, min_member, staged))
+    builder.actions.append(PutGroup(group, min_member, staged))
     return False

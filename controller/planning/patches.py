@@ -6,39 +6,39 @@ from controller.model.fields import Json
 from controller.model.instances import Instance, encode_inventory
 from controller.model.pods import Launcher
 from controller.planning.actions import Patch
-from controller.planning.draft import Draft
+from controller.planning.builder import PlanBuilder
 
 # The saved uses only rank launchers after a restart, so they may be this far behind.
 _USAGE_LAG_SECONDS = 60
 
 
-def patch_launchers(draft: Draft) -> None:
+def patch_launchers(builder: PlanBuilder) -> None:
     """All that one launcher needs goes in one patch, as each may cost the binder a retry."""
-    for launcher in draft.snapshot.launchers:
+    for launcher in builder.snapshot.launchers:
         if launcher.terminating and launcher.steering_labels and not launcher.requester:
             # The scheduler counts a Pod's labels until the Pod is gone.
             labels: Json = dict.fromkeys(launcher.steering_labels)
-            draft.actions.append(Patch(launcher, {"labels": labels}))
-        if not launcher.live or launcher.name in draft.leaving:
+            builder.actions.append(Patch(launcher, {"labels": labels}))
+        if not launcher.live or launcher.name in builder.leaving:
             continue
-        labels, annotations = _steering(launcher, draft)
-        steers = draft.snapshot.steering is not None and bool(labels or annotations)
+        labels, annotations = _steering(launcher, builder)
+        steers = builder.snapshot.steering is not None and bool(labels or annotations)
         metadata: Json = {
             "labels": labels,
-            "annotations": annotations | _scale_down(launcher, draft),
+            "annotations": annotations | _scale_down(launcher, builder),
         }
-        if launcher.uncontrolled_owner and draft.options.controller_owner:
+        if launcher.uncontrolled_owner and builder.options.controller_owner:
             metadata["ownerReferences"] = [{"uid": launcher.uncontrolled_owner, "controller": True}]
         if any(metadata.values()):
             changes = {field: value for field, value in metadata.items() if value}
-            draft.actions.append(Patch(launcher, changes, steers))
+            builder.actions.append(Patch(launcher, changes, steers))
 
 
-def _steering(launcher: Launcher, draft: Draft) -> tuple[Json, Json]:
+def _steering(launcher: Launcher, builder: PlanBuilder) -> tuple[Json, Json]:
     """Returns the changes to its labels and to its annotations."""
-    steering = draft.snapshot.steering
+    steering = builder.snapshot.steering
     if steering is None:
-        if names.STEER in draft.config_options.errors:
+        if names.STEER in builder.config_options.errors:
             return {}, {}
         removal = {} if launcher.inventory is None else {names.INVENTORY: None}
         return dict.fromkeys(launcher.steering_labels), removal
@@ -67,12 +67,12 @@ def _can_wait(instance: Instance, saved: Instance | None) -> bool:
     return soon and saved.uses < instance.uses < 2 * saved.uses
 
 
-def _scale_down(launcher: Launcher, draft: Draft) -> Json:
-    options = draft.config_options
+def _scale_down(launcher: Launcher, builder: PlanBuilder) -> Json:
+    options = builder.config_options
     unchanged = bool(options.allow_scale_down) == launcher.allows_scale_down
     if unchanged or names.ALLOW_SCALE_DOWN in options.errors:
         return {}
     if options.allow_scale_down:
         return dict(SCALE_DOWN)
-    written = draft.template.pod["metadata"]["annotations"] if draft.template else {}
+    written = builder.template.pod["metadata"]["annotations"] if builder.template else {}
     return {name: written.get(name) for name in SCALE_DOWN} | {names.SCALE_DOWN_MARK: None}

@@ -3,79 +3,81 @@
 from controller.model.duration import format_duration
 from controller.model.pods import Launcher
 from controller.planning.actions import MarkStuck
-from controller.planning.draft import Draft
+from controller.planning.builder import PlanBuilder
 from controller.planning.plans import Phase, ReasonCode
 
 STUCK_PHASES = (Phase.STUCK_SCHEDULING, Phase.STUCK_STARTING)
 
 
-def phase_of(launcher: Launcher, draft: Draft) -> Phase:
+def phase_of(launcher: Launcher, builder: PlanBuilder) -> Phase:
     if launcher.requester:
         return Phase.BOUND
-    if launcher.config_hash != draft.current_hash:
+    if launcher.config_hash != builder.current_hash:
         return Phase.STALE
-    return _startup_phase(launcher, draft)
+    return _startup_phase(launcher, builder)
 
 
-def _startup_phase(launcher: Launcher, draft: Draft) -> Phase:
+def _startup_phase(launcher: Launcher, builder: PlanBuilder) -> Phase:
     if launcher.ready:
         return Phase.UNBOUND
     if launcher.scheduled_at is None:
-        overdue_at = launcher.created + draft.options.stuck_scheduling_threshold
-        return Phase.UNBOUND if draft.before(overdue_at) else Phase.STUCK_SCHEDULING
-    overdue_at = launcher.scheduled_at + draft.options.stuck_starting_threshold
-    return Phase.UNBOUND if draft.before(overdue_at) else Phase.STUCK_STARTING
+        overdue_at = launcher.created + builder.options.stuck_scheduling_threshold
+        return Phase.UNBOUND if builder.wait_until(overdue_at) else Phase.STUCK_SCHEDULING
+    overdue_at = launcher.scheduled_at + builder.options.stuck_starting_threshold
+    return Phase.UNBOUND if builder.wait_until(overdue_at) else Phase.STUCK_STARTING
 
 
-def should_replace(launcher: Launcher, draft: Draft) -> bool:
+def should_replace(launcher: Launcher, builder: PlanBuilder) -> bool:
     """Whether a stuck launcher has been unready for the whole threshold.
 
     FMA's clock runs from scheduling, so by it one failed probe makes an old launcher stuck.
     """
     since = launcher.unready_since
     return launcher.live and (
-        since is None or not draft.before(since + draft.options.stuck_starting_threshold)
+        since is None or not builder.wait_until(since + builder.options.stuck_starting_threshold)
     )
 
 
-def stuck_ones(draft: Draft, phases: list[Phase]) -> list[Launcher]:
+def stuck_ones(builder: PlanBuilder, phases: list[Phase]) -> list[Launcher]:
     """Returns the current launchers that are worth replacing, the oldest first."""
     if set(phases).isdisjoint(STUCK_PHASES):
         return []
-    in_phase = zip(draft.snapshot.launchers, phases, strict=True)
+    in_phase = zip(builder.snapshot.launchers, phases, strict=True)
     stuck = (launcher for launcher, phase in in_phase if phase in STUCK_PHASES)
-    return sorted((x for x in stuck if should_replace(x, draft)), key=lambda x: (x.created, x.name))
+    return sorted(
+        (x for x in stuck if should_replace(x, builder)), key=lambda x: (x.created, x.name)
+    )
 
 
-def failure_of(launcher: Launcher, draft: Draft) -> str:
+def failure_of(launcher: Launcher, builder: PlanBuilder) -> str:
     """Returns why a launcher of any template has failed or is stuck, or nothing."""
     if launcher.finished:
         return f"a launcher has ended: {launcher.finished}"
-    is_stuck = _startup_phase(launcher, draft) in STUCK_PHASES
+    is_stuck = _startup_phase(launcher, builder) in STUCK_PHASES
     # One that has never been Ready is stuck by FMA's clock. Another gets the whole threshold anew.
-    if is_stuck and (not draft.has_been_ready(launcher) or should_replace(launcher, draft)):
-        return stuck_explanation(launcher, draft)
+    if is_stuck and (not builder.has_been_ready(launcher) or should_replace(launcher, builder)):
+        return stuck_explanation(launcher, builder)
     return ""
 
 
-def report_progress(launcher: Launcher, phase: Phase, draft: Draft) -> None:
+def report_progress(launcher: Launcher, phase: Phase, builder: PlanBuilder) -> None:
     """Says what a launcher is waiting for, and keeps its label true."""
     if launcher.requester and launcher.finished and not launcher.terminating:
-        draft.say(ReasonCode.BOUND_LAUNCHER_FAILED, stranded(launcher))
-    if not launcher.live or launcher.name in draft.leaving:
+        builder.say(ReasonCode.BOUND_LAUNCHER_FAILED, stranded(launcher))
+    if not launcher.live or launcher.name in builder.leaving:
         return
-    explanation = stuck_explanation(launcher, draft) if phase in STUCK_PHASES else ""
+    explanation = stuck_explanation(launcher, builder) if phase in STUCK_PHASES else ""
     if explanation:
-        draft.say(ReasonCode.STUCK, explanation)
+        builder.say(ReasonCode.STUCK, explanation)
     elif not launcher.ready and phase is not Phase.STALE:
         if launcher.scheduled_at is None:
-            draft.say(
+            builder.say(
                 ReasonCode.UNSCHEDULED, _with_cause("a launcher is not scheduled yet", launcher)
             )
         else:
-            draft.say(ReasonCode.STARTING, _with_cause("a launcher is starting", launcher))
+            builder.say(ReasonCode.STARTING, _with_cause("a launcher is starting", launcher))
     if launcher.labelled_stuck != bool(explanation):
-        draft.actions.append(MarkStuck(launcher, explanation))
+        builder.actions.append(MarkStuck(launcher, explanation))
 
 
 def stranded(launcher: Launcher) -> str:
@@ -86,11 +88,11 @@ def stranded(launcher: Launcher) -> str:
     )
 
 
-def stuck_explanation(launcher: Launcher, draft: Draft) -> str:
+def stuck_explanation(launcher: Launcher, builder: PlanBuilder) -> str:
     if launcher.scheduled_at is None:
-        state, seconds = "not scheduled", draft.options.stuck_scheduling_threshold
+        state, seconds = "not scheduled", builder.options.stuck_scheduling_threshold
     else:
-        state, seconds = "not Ready", draft.options.stuck_starting_threshold
+        state, seconds = "not Ready", builder.options.stuck_starting_threshold
     return _with_cause(f"a launcher is stuck, {state} after {format_duration(seconds)}", launcher)
 
 

@@ -1,11 +1,13 @@
 """What `plan` returns: actions for the writers, reasons for people, and counts for status."""
 
 from enum import StrEnum
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from controller.model.population_policies import DesiredCount
 from controller.planning.actions import Action
+from controller.planning.snapshots import Snapshot
 
 
 class Phase(StrEnum):
@@ -19,7 +21,7 @@ class Phase(StrEnum):
 
 
 PHASES = tuple(Phase)
-"""The order of `Tally.phases`."""
+"""The order of `KeyCounts.phases`."""
 
 
 class Progress(StrEnum):
@@ -85,10 +87,10 @@ class Staged(Struct, frozen=True):
 NOTHING_STAGED = Staged()
 
 
-class Tally(Struct, frozen=True):
+class KeyCounts(Struct, frozen=True):
     """Hashable, and the same for most keys, so totals are kept as a count of each distinct one."""
 
-    asks: tuple[DesiredCount, ...] = ()
+    desired: tuple[DesiredCount, ...] = ()
     demand: int = 0
     waiting: int = 0
     wanted: int = 0
@@ -100,6 +102,7 @@ class Tally(Struct, frozen=True):
     """Those of the missing that the node will not take."""
     phases: tuple[int, ...] = (0,) * len(Phase)
     refusal: str = ""
+    lacks_quota: bool = False
     cordoned: bool = False
     """Someone is emptying the node, so its gaps do not count against readiness."""
     cause: str = ""
@@ -122,7 +125,12 @@ class Plan(Struct, frozen=True):
     actions: tuple[Action, ...]
     """Any one of them is safe to carry out alone. The best comes first."""
     reasons: tuple[Reason, ...]
-    tally: Tally
+    counts: KeyCounts
     wake_at: float | None
-    streak_over: bool = False
+    backoff_over: bool = False
     """The key's failure backoff has ended."""
+
+
+class Decision(NamedTuple):
+    snapshot: Snapshot
+    plan: Plan

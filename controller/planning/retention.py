@@ -6,7 +6,7 @@ from controller.model import names
 from controller.model.duration import format_time
 from controller.model.pods import Launcher, Models
 from controller.planning.actions import DeleteReason
-from controller.planning.draft import Draft
+from controller.planning.builder import PlanBuilder
 from controller.planning.plans import ReasonCode
 from controller.planning.room import replacements_without_room
 from controller.state.graces import Grace, GraceKind
@@ -19,114 +19,118 @@ _GRACE_TEXTS = {
 }
 
 
-def trim_current(draft: Draft) -> None:
-    if len(draft.current) > draft.idle_wanted:
-        staying = (each for each in draft.current if each.name not in draft.leaving)
-        _trim_surplus(draft, draft.ranked(staying), draft.idle_wanted, DeleteReason.SURPLUS)
+def trim_current(builder: PlanBuilder) -> None:
+    if len(builder.current) > builder.idle_wanted:
+        staying = (each for each in builder.current if each.name not in builder.leaving)
+        _trim_surplus(builder, builder.ranked(staying), builder.idle_wanted, DeleteReason.SURPLUS)
 
 
-def retire_stale(draft: Draft) -> int:
+def retire_stale(builder: PlanBuilder) -> int:
     """Warm ones are the way back from a bad template. Returns how many are not replaced yet."""
-    warm = draft.ranked(filter(draft.has_been_ready, draft.stale))
-    for launcher in reversed(draft.ranked(draft.stale)):
+    warm = builder.ranked(filter(builder.has_been_ready, builder.stale))
+    for launcher in reversed(builder.ranked(builder.stale)):
         if launcher not in warm:
-            draft.delete(launcher, DeleteReason.STALE)
+            builder.delete(launcher, DeleteReason.STALE)
 
     # A replacement that is bound takes an old launcher's place too.
-    bound = [each for each in draft.bound if each.config_hash == draft.current_hash]
-    places = draft.idle_wanted + len(bound)
-    ready = [each for each in draft.current if each.ready and each.name not in draft.leaving]
-    ready += filter(draft.has_been_ready, bound)
+    bound = [each for each in builder.bound if each.config_hash == builder.current_hash]
+    places = builder.idle_wanted + len(bound)
+    ready = [each for each in builder.current if each.ready and each.name not in builder.leaving]
+    ready += filter(builder.has_been_ready, bound)
     replaced_at = sorted(each.ready_since or each.created for each in ready)[:places]
-    if draft.snapshot.template_proven:
+    if builder.snapshot.template_proven:
         replaced_at = [-math.inf] * places
     unreplaced = places - len(replaced_at)
-    if len(warm) > places and _held_by_invalid_policy(draft):
+    if len(warm) > places and _held_by_invalid_policy(builder):
         return unreplaced
-    beyond = 0 if places and not unreplaced else _beyond_the_new_budget(draft)
-    _trim_surplus(draft, warm, places + beyond, DeleteReason.STALE)
+    beyond = 0 if places and not unreplaced else _beyond_the_new_budget(builder)
+    _trim_surplus(builder, warm, places + beyond, DeleteReason.STALE)
     if beyond and len(warm) > places:
         text = "old launchers stay, as the idle memory budget has room for fewer new ones"
-        draft.say(ReasonCode.MEMORY_BUDGET, text)
+        builder.say(ReasonCode.MEMORY_BUDGET, text)
 
     # Counted from the wanted number, so that planning again does not delete more.
-    without_room = replacements_without_room(draft)
+    without_room = replacements_without_room(builder)
     for rank, launcher in reversed(list(enumerate(warm[:places]))):
         if rank >= unreplaced:
-            if without_room or not _in_rollback_window(draft, replaced_at[places - 1 - rank]):
-                draft.delete(launcher, DeleteReason.STALE)
+            if without_room or not _in_rollback_window(builder, replaced_at[places - 1 - rank]):
+                builder.delete(launcher, DeleteReason.STALE)
         elif rank >= unreplaced - without_room:
-            draft.delete(launcher, DeleteReason.NO_ROOM)
+            builder.delete(launcher, DeleteReason.NO_ROOM)
         else:
-            draft.say(ReasonCode.ROLLOUT, "old launchers stay until their replacements are Ready")
+            builder.say(ReasonCode.ROLLOUT, "old launchers stay until their replacements are Ready")
     return min(unreplaced, len(warm))
 
 
-def _beyond_the_new_budget(draft: Draft) -> int:
+def _beyond_the_new_budget(builder: PlanBuilder) -> int:
     """Returns how many more launchers the memory budget has room for at their old size."""
-    limit = draft.snapshot.target.limit
-    return max(min(draft.asked, draft.in_demand + limit.old) - draft.wanted, 0) if limit else 0
+    limit = builder.snapshot.target.limit
+    return (
+        max(min(builder.asked, builder.in_demand + limit.old) - builder.wanted, 0) if limit else 0
+    )
 
 
-def _in_rollback_window(draft: Draft, replaced_at: float) -> bool:
-    if _held_by_invalid_option(draft, names.ROLLBACK_WINDOW):
+def _in_rollback_window(builder: PlanBuilder, replaced_at: float) -> bool:
+    if _held_by_invalid_option(builder, names.ROLLBACK_WINDOW):
         return True
-    window = draft.config_options.rollback_window
-    until = max(replaced_at, draft.snapshot.rollout_since) + (window or 0)
-    if not window or draft.snapshot.template_proven or not draft.before(until):
+    window = builder.config_options.rollback_window
+    until = max(replaced_at, builder.snapshot.rollout_since) + (window or 0)
+    if not window or builder.snapshot.template_proven or not builder.wait_until(until):
         return False
     text = f"old launchers stay for the rollback window, until {format_time(until)}"
-    draft.say(ReasonCode.ROLLBACK_WINDOW, text)
+    builder.say(ReasonCode.ROLLBACK_WINDOW, text)
     return True
 
 
-def _trim_surplus(draft: Draft, ranked: list[Launcher], keep: int, why: DeleteReason) -> None:
-    if len(ranked) <= keep or _held_by_invalid_policy(draft):
+def _trim_surplus(
+    builder: PlanBuilder, ranked: list[Launcher], keep: int, why: DeleteReason
+) -> None:
+    if len(ranked) <= keep or _held_by_invalid_policy(builder):
         return
-    limit, occupied = draft.snapshot.target.limit, len(draft.bound)
+    limit, occupied = builder.snapshot.target.limit, len(builder.bound)
     if why is DeleteReason.STALE:
-        occupied -= sum(each.config_hash == draft.current_hash for each in draft.bound)
+        occupied -= sum(each.config_hash == builder.current_hash for each in builder.bound)
     for rank in reversed(range(keep, len(ranked))):
         launcher, position = ranked[rank], occupied + rank
-        over_budget = limit is not None and position >= draft.in_demand + limit.current
-        if over_budget or not _in_grace(draft, launcher, position):
-            asked_for = over_budget and position < draft.asked
+        over_budget = limit is not None and position >= builder.in_demand + limit.current
+        if over_budget or not _in_grace(builder, launcher, position):
+            asked_for = over_budget and position < builder.asked
             reason = DeleteReason.OVER_BUDGET if asked_for else why
-            draft.delete(launcher, reason, checks_node=draft.has_been_ready(launcher))
+            builder.delete(launcher, reason, checks_node=builder.has_been_ready(launcher))
 
 
-def _held_by_invalid_policy(draft: Draft) -> bool:
-    if policies := draft.snapshot.invalid_policies:
+def _held_by_invalid_policy(builder: PlanBuilder) -> bool:
+    if policies := builder.snapshot.invalid_policies:
         text = f"surplus launchers stay while policy {', '.join(policies)} is invalid"
-        draft.say(ReasonCode.POLICY_INVALID, text)
+        builder.say(ReasonCode.POLICY_INVALID, text)
     return bool(policies)
 
 
-def _held_by_invalid_option(draft: Draft, option: str) -> bool:
-    if invalid := option in draft.config_options.errors:
-        draft.say(
+def _held_by_invalid_option(builder: PlanBuilder, option: str) -> bool:
+    if invalid := option in builder.config_options.errors:
+        builder.say(
             ReasonCode.OPTION_INVALID, f"launchers stay while the config's {option} is invalid"
         )
     return invalid
 
 
-def _in_grace(draft: Draft, launcher: Launcher, position: int) -> bool:
-    for grace in sorted(draft.snapshot.graces, key=lambda grace: -grace.until):
+def _in_grace(builder: PlanBuilder, launcher: Launcher, position: int) -> bool:
+    for grace in sorted(builder.snapshot.graces, key=lambda grace: -grace.until):
         if (
             position < grace.count
-            and _protects(draft, grace, launcher)
-            and draft.before(grace.until)
+            and _protects(builder, grace, launcher)
+            and builder.wait_until(grace.until)
         ):
             why = _GRACE_TEXTS[grace.cause].format(grace.policy)
             text = f"{why} for a grace period, until {format_time(grace.until)}"
-            draft.say(ReasonCode(grace.cause.value), text, grace.until, grace.count)
+            builder.say(ReasonCode(grace.cause.value), text, grace.until, grace.count)
             return True
-    return launcher.models is Models.SOME and _held_by_invalid_option(draft, names.KEEP_ALIVE)
+    return launcher.models is Models.SOME and _held_by_invalid_option(builder, names.KEEP_ALIVE)
 
 
-def _protects(draft: Draft, grace: Grace, launcher: Launcher) -> bool:
+def _protects(builder: PlanBuilder, grace: Grace, launcher: Launcher) -> bool:
     if grace.cause is GraceKind.DEMAND:
         return launcher.models is Models.SOME
     # Once a policy applies again, its count acts at once.
-    overruled = grace.cause is GraceKind.POLICY and draft.snapshot.asks
-    return draft.has_been_ready(launcher) and not overruled
+    overruled = grace.cause is GraceKind.POLICY and builder.snapshot.desired
+    return builder.has_been_ready(launcher) and not overruled

@@ -40,7 +40,7 @@ class Snapshot(Struct, frozen=True):
     key: Key
     node: Node | None
     revision: Revision | None
-    asks: tuple[DesiredCount, ...] = ()
+    desired: tuple[DesiredCount, ...] = ()
     demand: Demand = NO_DEMAND
     launchers: tuple[Launcher, ...] = ()
     template_proven: bool = False
@@ -51,8 +51,8 @@ class Snapshot(Struct, frozen=True):
     groups_problem: str | None = None
     """None if PodGroups can be used, and empty while that is still unknown."""
     refusal: Refusal | None = None
-    streak: FailureBackoff | None = None
-    questions: tuple[PendingCheck, ...] = ()
+    backoff: FailureBackoff | None = None
+    pending_checks: tuple[PendingCheck, ...] = ()
     were_ready: Container[str] = frozenset()
     orphans: tuple[Launcher, ...] = ()
     target: Target = NO_TARGET

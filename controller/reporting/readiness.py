@@ -9,9 +9,9 @@ from controller.model.configs import Config
 from controller.model.names import Ref
 from controller.model.population_policies import Policy
 from controller.planning.plan import config_malformed
+from controller.reporting.counts import CountIndex, Counts, Example
 from controller.reporting.rollouts import RolloutState, rollout_of, staging_of
-from controller.reporting.totals import Example, Total, Totals
-from controller.state.cluster import Cluster
+from controller.state.cluster import Cluster, OptionalApi
 from controller.state.graces import GraceKind
 from controller.state.refusals import REFUSED, is_same_refusal, source_of
 from controller.state.revisions import DryRunResult
@@ -29,7 +29,7 @@ class Finding(NamedTuple):
 @dataclass
 class Assessment:
     subject: Policy | Config
-    total: Total
+    total: Counts
     errors: list[Finding]
     warnings: list[Finding]
     pending: bool = False
@@ -44,25 +44,25 @@ class Assessment:
     @property
     def stalled(self) -> bool:
         example = self.total.example
-        return bool(self.errors or (example and not example.passing))
+        return bool(self.errors or (example and not example.transient))
 
 
 def assess(
-    cluster: Cluster, totals: Totals, namespaces: Collection[str], now: float
+    cluster: Cluster, index: CountIndex, namespaces: Collection[str], now: float
 ) -> Iterator[Assessment]:
     """Returns an assessment of each config in these namespaces, and then of each policy."""
-    by_config = {ref: totals.of_config(ref) for ref in cluster.configs if ref[0] in namespaces}
-    by_policy = totals.of_policies(ref for ref in totals.configs() if ref[0] in namespaces)
+    by_config = {ref: index.of_config(ref) for ref in cluster.configs if ref[0] in namespaces}
+    by_policy = index.of_policies(ref for ref in index.configs() if ref[0] in namespaces)
     for ref, total in sorted(by_config.items()):
         if cluster.configs[ref].options.is_next and ref in cluster.revisions:
-            yield _next_config(cluster, ref, totals)
+            yield _next_config(cluster, ref, index)
         else:
-            yield _config(cluster, ref, total, totals)
+            yield _config(cluster, ref, total, index)
     for ref in sorted(ref for ref in cluster.policies if ref[0] in namespaces):
-        yield _policy(cluster, ref, by_policy.get(ref) or Total(), by_config, now)
+        yield _policy(cluster, ref, by_policy.get(ref) or Counts(), by_config, now)
 
 
-def pool_is_ready(assessments: Iterable[Assessment], totals: Totals) -> bool:
+def pool_is_ready(assessments: Iterable[Assessment], index: CountIndex) -> bool:
     """Whether every policy is ready, and every config that should have a launcher."""
     in_use = (
         each
@@ -71,7 +71,7 @@ def pool_is_ready(assessments: Iterable[Assessment], totals: Totals) -> bool:
         or (each.total.wanted and not each.subject.options.is_next)
     )
     # Requesters may want launchers of a config that does not exist.
-    sums = map(totals.of_config, totals.configs())
+    sums = map(index.of_config, index.configs())
     return all(each.ready for each in in_use) and all(x.short == x.cordoned for x in sums)
 
 
@@ -84,7 +84,7 @@ def go_populator_warnings(cluster: Cluster, namespace: str = "") -> list[str]:
     ]
 
 
-def _config(cluster: Cluster, ref: Ref, total: Total, totals: Totals) -> Assessment:
+def _config(cluster: Cluster, ref: Ref, total: Counts, index: CountIndex) -> Assessment:
     config, revision = cluster.configs[ref], cluster.revisions.get(ref)
     if revision is None:
         return Assessment(config, total, _errors(config, ["the config is being deleted"]), [])
@@ -94,19 +94,17 @@ def _config(cluster: Cluster, ref: Ref, total: Total, totals: Totals) -> Assessm
     warnings += [Finding("GoPopulator", text) for text in go_populator_warnings(cluster, ref[0])]
     if total.held_back:
         warnings.append(Finding("MemoryBudget", "the idle memory budget holds back launchers"))
-    rollout = staging_of(cluster, ref, totals) or rollout_of(cluster, ref, totals)
+    rollout = staging_of(cluster, ref, index) or rollout_of(cluster, ref, index)
     return Assessment(config, total, _errors(config, errors), warnings, revision.untried, rollout)
 
 
-def _next_config(cluster: Cluster, ref: Ref, totals: Totals) -> Assessment:
+def _next_config(cluster: Cluster, ref: Ref, index: CountIndex) -> Assessment:
     """Its counts are those of the launchers that are staged from it."""
-    config, revision, total = cluster.configs[ref], cluster.revisions[ref], Total()
+    config, revision, total = cluster.configs[ref], cluster.revisions[ref], Counts()
     errors = [revision.malformed, *revision.options.errors.values()]
-    staging = (
-        None if revision.error else staging_of(cluster, cluster.templates.live_of(ref), totals)
-    )
+    staging = None if revision.error else staging_of(cluster, cluster.templates.live_of(ref), index)
     if staging:
-        total = Total(
+        total = Counts(
             staging.nodes.total(), staging.wanted, staging.ready, up_to_date=staging.ready
         )
         total.short = max(staging.wanted - staging.ready, not staging.complete)
@@ -117,7 +115,7 @@ def _next_config(cluster: Cluster, ref: Ref, totals: Totals) -> Assessment:
 
 
 def _policy(
-    cluster: Cluster, ref: Ref, total: Total, by_config: dict[Ref, Total], now: float
+    cluster: Cluster, ref: Ref, total: Counts, by_config: dict[Ref, Counts], now: float
 ) -> Assessment:
     policy, errors, pending = cluster.policies[ref], list(cluster.policy_errors(ref)), False
     warnings = [Finding("UnknownAnnotation", text) for text in policy.warnings]
@@ -168,13 +166,17 @@ def _unplaced(cluster: Cluster, ref: Ref) -> Iterator[Finding]:
             yield Finding("TotalNotPlaced", text)
 
 
-def _obstacles(cluster: Cluster, config: Ref, total: Total) -> list[str]:
+def _obstacles(cluster: Cluster, config: Ref, total: Counts) -> list[str]:
     revision = cluster.revisions[config]
-    verdict, errors = revision.trial.verdict, []
+    verdict, errors = revision.dry_run.verdict, []
     # A quota that is exactly full refuses the dry run too, which is no fault of a full pool.
     if verdict is DryRunResult.DENIED or (verdict is DryRunResult.OVER_QUOTA and total.missing):
-        errors.append(revision.trial.message)
-    if revision.template and revision.template.gang and (why := cluster.groups_problem(config[0])):
+        errors.append(revision.dry_run.message)
+    if (
+        revision.template
+        and revision.template.gang
+        and (why := cluster.problem_with(OptionalApi.POD_GROUPS, config[0]))
+    ):
         errors.append(why)
     return errors
 

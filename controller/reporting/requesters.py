@@ -9,7 +9,7 @@ from controller.model.fields import show
 from controller.model.names import Key
 from controller.model.pods import Launcher, Requester
 from controller.planning.phases import stranded
-from controller.reporting.totals import Totals
+from controller.reporting.counts import CountIndex
 from controller.state.cluster import Cluster
 
 
@@ -31,10 +31,10 @@ class Stranded(NamedTuple):
         return f"requester {self.requester.name} {server_config_missing(cluster, *model)}"
 
 
-def stranded_requesters(cluster: Cluster, totals: Totals) -> Iterator[Stranded]:
+def stranded_requesters(cluster: Cluster, index: CountIndex) -> Iterator[Stranded]:
     occupancy = cluster.occupancy
-    for config in totals.configs():
-        nodes = (n for tally, nodes in totals.troubled(config) if tally.stranded for n in nodes)
+    for config in index.configs():
+        nodes = (n for counts, nodes in index.troubled(config) if counts.stranded for n in nodes)
         for node in nodes:
             launchers = occupancy.launchers(Key(config[0], node, config[1]))
             failed = {each.requester_uid: each for each in launchers if each.finished}

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from controller.model import names
 from controller.model.fields import Json
 from controller.model.names import Key, Ref
-from controller.planning.engine import Decision
-from controller.planning.orders import EventRecord
-from controller.planning.plans import Progress
-from controller.reporting.totals import Totals
+from controller.planning.events import EventRecord
+from controller.planning.plans import Decision, Progress
+from controller.reporting.counts import CountIndex
 from controller.state.cluster import Cluster
 from controller.state.refusals import source_of
 from controller.state.revisions import Revision
@@ -64,16 +63,16 @@ class HardwareProgress:
     """Why the first node in each state is not ready."""
 
 
-def staging_of(cluster: Cluster, live: Ref, totals: Totals) -> RolloutState | None:
+def staging_of(cluster: Cluster, live: Ref, index: CountIndex) -> RolloutState | None:
     """Returns None if the config has no next template, or has been given it already."""
     config = cluster.templates.next_of(live)
     revision = cluster.revisions.get(config) if config else None
     current = cluster.revisions.get(live)
     if not (config and revision and current) or revision.hash == current.hash:
         return None
-    total, problems = totals.of_config(live), dict[str, str]()
-    for tally, nodes in totals.troubled(live):
-        if problem := tally.staged.problem:
+    total, problems = index.of_config(live), dict[str, str]()
+    for counts, nodes in index.troubled(live):
+        if problem := counts.staged.problem:
             # The first node stays the example while others join it, so the text is steady.
             problems.setdefault(source_of(problem), f"staging on {next(iter(nodes))}: {problem}")
     texts = [*filter(None, (revision.malformed, current.malformed)), *sorted(problems.values())]
@@ -85,18 +84,18 @@ def staging_of(cluster: Cluster, live: Ref, totals: Totals) -> RolloutState | No
     )
 
 
-def rollout_of(cluster: Cluster, config: Ref, totals: Totals) -> RolloutState | None:
+def rollout_of(cluster: Cluster, config: Ref, index: CountIndex) -> RolloutState | None:
     """Returns None unless the config's launchers are being replaced, or just have been."""
     record = cluster.history.rollouts.get(config)
-    is_under_way = (record and not record.complete) or totals.of_config(config).old
+    is_under_way = (record and not record.complete) or index.of_config(config).old
     if config not in cluster.revisions or not is_under_way:
         return None
-    return _current_template(cluster, config, totals)
+    return _current_template(cluster, config, index)
 
 
-def state_of(cluster: Cluster, live: Ref, totals: Totals) -> RolloutState:
+def state_of(cluster: Cluster, live: Ref, index: CountIndex) -> RolloutState:
     """Returns a config's staging, or else how far its own template has come, however old it is."""
-    state = staging_of(cluster, live, totals) or _current_template(cluster, live, totals)
+    state = staging_of(cluster, live, index) or _current_template(cluster, live, index)
     # Two next configs stage nothing, and a malformed template starts no rollout.
     related = (ref for ref in sorted(cluster.revisions) if cluster.templates.live_of(ref) == live)
     errors = (cluster.revisions[ref].malformed for ref in related)
@@ -109,17 +108,17 @@ def by_hardware(
 ) -> dict[str, HardwareProgress]:
     kinds: dict[str, HardwareProgress] = {}
     for key, (snapshot, plan) in decisions.items():
-        tally, node = plan.tally, cluster.types.nodes.get(key.node)
-        progress = tally.staged.progress if staged else tally.progress
+        counts, node = plan.counts, cluster.types.nodes.get(key.node)
+        progress = counts.staged.progress if staged else counts.progress
         if key.config_ref != live or node is None or progress is Progress.NONE:
             continue
         if staged:
-            wanted, ready = tally.staged.wanted, tally.staged.ready
+            wanted, ready = counts.staged.wanted, counts.staged.ready
             denial = snapshot.staging.denial if snapshot.staging else ""
-            reason = tally.staged.problem or (denial if progress is Progress.WAITING else "")
+            reason = counts.staged.problem or (denial if progress is Progress.WAITING else "")
         else:
-            wanted, ready = tally.wanted - tally.blocked, min(tally.ready, tally.wanted)
-            reason = tally.cause
+            wanted, ready = counts.wanted - counts.blocked, min(counts.ready, counts.wanted)
+            reason = counts.cause
         kind = kinds.setdefault(node.hardware, HardwareProgress())
         kind.nodes[progress] += 1
         kind.wanted += wanted
@@ -129,9 +128,9 @@ def by_hardware(
     return dict(sorted(kinds.items()))
 
 
-def _current_template(cluster: Cluster, config: Ref, totals: Totals) -> RolloutState:
-    total, revision = totals.of_config(config), cluster.revisions[config]
-    halted = (x for x in totals.troubled(config) if x[0].progress is Progress.HALTED)
+def _current_template(cluster: Cluster, config: Ref, index: CountIndex) -> RolloutState:
+    total, revision = index.of_config(config), cluster.revisions[config]
+    halted = (x for x in index.troubled(config) if x[0].progress is Progress.HALTED)
     problems = {source_of(t.cause): f"on {next(iter(nodes))}, {t.cause}" for t, nodes in halted}
     wanted = total.wanted - total.blocked
     ready = total.wanted - total.short

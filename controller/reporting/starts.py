@@ -1,6 +1,5 @@
 """Counts each requester's start as hot, warm or cold, and finds why a start was not hot."""
 
-from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -9,6 +8,7 @@ from itertools import islice
 from controller.allocation.sleepers import is_warm
 from controller.model.names import Ref
 from controller.model.pods import Launcher, Requester
+from controller.reporting.histogram import Histogram
 from controller.state.cluster import Cluster
 
 WAIT_BUCKETS = (1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0, 640.0)
@@ -41,12 +41,6 @@ _MOST_HOLDERS = 100
 
 
 @dataclass
-class Waits:
-    by_bucket: list[int] = field(default_factory=lambda: [0] * (len(WAIT_BUCKETS) + 1))
-    seconds: float = 0.0
-
-
-@dataclass
 class _Start:
     scheduled_at: float
     miss: Miss | None = None
@@ -62,7 +56,7 @@ class Starts:
 
     def __init__(self, cluster: Cluster) -> None:
         self.counts: Counter[tuple[Ref, Path, Miss]] = Counter()
-        self.waits: dict[tuple[Ref, Path], Waits] = {}
+        self.waits: dict[tuple[Ref, Path], Histogram] = {}
         self._cluster = cluster
         self._starts: dict[str, _Start] = {}  # by the requester's UID
 
@@ -88,10 +82,8 @@ class Starts:
             self._starts[new.uid] = _Start(scheduled_at, self._miss(new, unknown=False))
         start = self._starts.get(new.uid)
         if start and start.counted and new.ready_since and not start.served:
-            seconds = max(now - start.scheduled_at, 0.0)
-            waits = self.waits.setdefault(start.counted, Waits())
-            waits.by_bucket[bisect_left(WAIT_BUCKETS, seconds)] += 1
-            waits.seconds += seconds
+            waits = self.waits.setdefault(start.counted, Histogram(WAIT_BUCKETS))
+            waits.observe(now - start.scheduled_at)
             start.served = True
 
     def _launcher(self, old: Launcher | None, new: Launcher) -> None:

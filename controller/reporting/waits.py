@@ -6,9 +6,8 @@ from typing import NamedTuple
 from controller.allocation.sleepers import is_warm
 from controller.model.names import Key
 from controller.model.pods import Launcher, Requester
-from controller.planning.engine import Decision
 from controller.planning.phases import stranded
-from controller.planning.plans import Plan, ReasonCode
+from controller.planning.plans import Decision, Plan, ReasonCode
 from controller.reporting.requesters import server_config_missing
 from controller.state.cluster import Cluster
 
@@ -110,5 +109,5 @@ def _shortage(plan: Plan) -> Diagnosis:
         for reason in plan.reasons:
             if reason.code is code:
                 return Diagnosis(code, reason.text, advice)
-    text = plan.tally.cause or "the node has no Ready launcher for it"
+    text = plan.counts.cause or "the node has no Ready launcher for it"
     return Diagnosis("NoLauncher", text, "`launcher-populator explain NODE` says more.")

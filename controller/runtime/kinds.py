@@ -7,6 +7,7 @@ from functools import partial
 import msgspec
 
 from cache.resources import NODES, PODS, Resource
+from controller.engine.changes import Record
 from controller.model import names
 from controller.model.configs import decode_config, decode_server_config
 from controller.model.devices import decode_device_class, decode_slice
@@ -14,7 +15,6 @@ from controller.model.nodes import decode_node
 from controller.model.pod_groups import decode_group
 from controller.model.pods import decode_watched_pod
 from controller.model.population_policies import decode_policy
-from controller.planning.engine import Record
 from controller.state.options import Options
 
 POLICIES = Resource(names.API_VERSION, "launcherpopulationpolicies")

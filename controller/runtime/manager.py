@@ -7,7 +7,8 @@ writes end before the Lease is released, and the caches outlive both.
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Iterator
+import secrets
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import AsyncExitStack
 from importlib.metadata import version
 
@@ -18,9 +19,14 @@ from prometheus_client.core import Metric
 from cache.client import Client
 from cache.clock import Clock
 from cache.credentials import Credentials
+from controller.engine.context import Setup
+from controller.engine.engine import Engine
+from controller.engine.scheduling.scheduler import PLAN_QUEUE, Scheduler
+from controller.engine.writes import Lane
 from controller.model.names import PROGRAM
+from controller.reporting.device_classes import writer_name
 from controller.runtime.client_identity import user_agent
-from controller.runtime.leader.leadership import QUEUES, Leadership
+from controller.runtime.leader.leadership import Leadership
 from controller.runtime.leader.lease import Elector
 from controller.runtime.server_clock import ServerClock
 from controller.runtime.settings import Settings
@@ -50,21 +56,20 @@ class Controller:
         )
         self._clock = clock = ServerClock(clock or Clock(), self._client)
         self._health = Health(clock)
-        self.caches = Caches(
-            self._client,
+        setup = Setup(
             settings.namespaces,
-            settings.options,
-            settings.tuning,
-            clock,
-            self._health,
+            settings.max_in_flight,
+            settings.status_interval,
+            writer_name(settings.lease_namespace, settings.lease_name),
+            secrets.token_hex(),
         )
+        self.engine = Engine(settings.options, setup)
+        self.caches = Caches(self._client, self.engine, settings.tuning, clock, self._health)
         self._elector = (
-            Elector(self._lease_client, settings, clock, self._health)
+            Elector(self._lease_client, settings, clock, self._health, self.caches.relist_inputs)
             if settings.leader_elect
             else None
         )
-        if self._elector:
-            self._elector.on_silence = self.caches.relist_inputs
 
     async def run(self) -> None:
         """Until `stop` is set."""
@@ -90,11 +95,11 @@ class Controller:
                 tasks.start_soon(self._measure_stalls, name="stall probe")
                 if self._elector:
                     tasks.start_soon(self._elector.informer.run, name="watch the Lease")
-                marks: ResourceVersions = {}
+                resource_versions: ResourceVersions = {}
                 while not self.stop.is_set():
-                    marks = await self._campaign_and_lead()
+                    resource_versions = await self._campaign_and_lead()
                 if self._elector:
-                    await self._elector.release(marks)
+                    await self._elector.release(resource_versions)
                 tasks.cancel_scope.cancel()
         log.info("stopped")
 
@@ -108,7 +113,7 @@ class Controller:
         won: list[ResourceVersions | None] = []
 
         async def campaign() -> None:
-            await self.caches.wait_until_any_usable()
+            await self.caches.wait_until_any_listed()
             won.append(await elector.acquire() if elector else None)
 
         await _first_of(campaign, self.stop.wait)
@@ -126,17 +131,17 @@ class Controller:
             self._health,
             self._clock,
         )
-        marks: ResourceVersions = {}
+        resource_versions: ResourceVersions = {}
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(leadership.run, won[0], name="leadership")
             await _first_of(elector.hold if elector else anyio.sleep_forever, self.stop.wait)
             if self.stop.is_set():
-                marks = await leadership.wind_down()
+                resource_versions = await leadership.wind_down()
             else:
                 log.warning("lost the Lease; standing by")
             tasks.cancel_scope.cancel()
         self.leadership = None
-        return marks
+        return resource_versions
 
     async def _measure_stalls(self) -> None:
         loop, longest = asyncio.get_running_loop(), 0.0
@@ -149,26 +154,22 @@ class Controller:
 
     def _collect(self) -> Iterator[Metric]:
         families, leadership = Families(self._settings.spans_namespaces), self.leadership
-        cluster = self.caches.engine.cluster
+        cluster, term = self.engine.cluster, self.engine.term
         yield from families.process(cluster, leading=leadership is not None)
         watched = (i for i in self.caches.informers if i.complete or i in self.caches.required)
         yield from families.watches(watched, self._clock.monotonic())
-        yield from families.queues(
-            {name: leadership.queues[name] if leadership else None for name in QUEUES}
-        )
-        if leadership and leadership.assessed:
-            yield from families.pool(cluster, leadership.totals)
-            yield from families.starts(cluster, leadership.starts)
+        yield from families.work(term, self._clock.now())
+        if term and term.assessed:
+            yield from families.pool(cluster, term.context.counts)
+            yield from families.starts(cluster, term.starts)
 
     def _dump(self) -> dict[str, object]:
-        leadership = self.leadership
+        term = self.engine.term
         return {
-            "leader": leadership is not None,
+            "leader": self.leadership is not None,
             "problems": self.problems(),
-            "queues": {name: queue.dump() for name, queue in leadership.queues.items()}
-            if leadership
-            else {},
-            "unobserved_writes": len(leadership.engine.ledger.pods) if leadership else 0,
+            "queues": _queues(term.scheduler) if term else {},
+            "unobserved_writes": len(self.engine.cluster.pod_writes),
             "caches": {
                 str(informer.scope): {
                     "records": len(informer.store.records),
@@ -181,6 +182,16 @@ class Controller:
             },
             "tasks": sorted(task.get_name() for task in asyncio.all_tasks()),
         }
+
+
+def _queues(scheduler: Scheduler) -> dict[str, object]:
+    def summary(scopes: Iterable[object]) -> dict[str, object]:
+        listed = list(scopes)
+        return {"count": len(listed), "first": [str(each) for each in listed[:100]]}
+
+    queues = {PLAN_QUEUE: {"ready": iter(scheduler.dirty)}}
+    queues |= {lane.value: scheduler.scopes_in(lane) for lane in Lane}
+    return {name: {k: summary(x) for k, x in parts.items()} for name, parts in queues.items()}
 
 
 async def _first_of(*functions: Callable[[], Awaitable[object]]) -> None:

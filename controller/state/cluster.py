@@ -1,6 +1,7 @@
 """The indexes together. Each change returns the keys whose plan it may alter, and no others."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum, auto
 
 from msgspec import structs
 
@@ -12,6 +13,7 @@ from controller.model.pod_groups import PodGroup
 from controller.model.pods import GoPopulator, Launcher, Orphan, Requester
 from controller.model.population_policies import DesiredCount, Policy, wanted_by
 from controller.state.counting import either, index, put
+from controller.state.expectations import Expectations
 from controller.state.history import History
 from controller.state.inventory import Inventory
 from controller.state.key_limit import KeyLimit
@@ -26,11 +28,22 @@ from controller.state.templates import Templates
 Pod = Launcher | Requester
 
 
+class OptionalApi(Enum):
+    """A cluster may lack it, or deny us the permission."""
+
+    POD_GROUPS = auto()
+    DEVICES = auto()
+
+
 class Cluster:
     """The `apply_*` methods take a store's old and new record. At least one is not None."""
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, served: tuple[str, ...]) -> None:
+        self.options, self.served = options, served
+        self.listed: set[str] = set()
+        """Those of the served namespaces whose lists are whole."""
+        self.pod_writes: Expectations[Launcher] = Expectations()
+        self.group_writes: Expectations[PodGroup] = Expectations()
         self.history = History(options)
         self.templates = Templates(options, self.history)
         self.configs, self.revisions = self.templates.configs, self.templates.revisions
@@ -43,24 +56,34 @@ class Cluster:
         """As the Node watch has them. Those of `types` also count the GPUs in ResourceSlices."""
         self.device_classes: dict[str, DeviceClass] = {}
         self.go_populators: set[GoPopulator] = set()
-        self.groups_problems: dict[str, str] = {}  # by namespace; "" stands for all of them
         self.key_limit = KeyLimit(self.types, self.policies, options.max_keys)
         self._graces = self.history.graces
         self._policy_graces = PolicyGraces(self.types, self.occupancy, self._graces, options)
+        self._problems: dict[tuple[OptionalApi, str], str] = {}  # by served namespace
+        self._versions: dict[tuple[type, str], int] = {}  # how far each cache has come
         self._invalid: dict[str, set[Ref]] = {}  # by namespace
         self._orphans: dict[str, Orphan] = {}  # by UID
         self._groups: dict[str, tuple[PodGroup, ...]] = {}  # by node
 
-    def asks(self, key: Key) -> tuple[DesiredCount, ...]:
+    def desired(self, key: Key) -> tuple[DesiredCount, ...]:
         """Returns what the policies ask for, before a total is spread."""
-        return self.types.asks_of(key.node).get(key.config_ref, ())
+        return self.types.desired_of(key.node).get(key.config_ref, ())
 
     def groups(self, key: Key) -> tuple[PodGroup, ...]:
         on_node = self._groups.get(key.node)
         return tuple(each for each in on_node if each.key == key) if on_node else ()
 
-    def groups_problem(self, namespace: str) -> str | None:
-        return self.groups_problems.get(namespace, self.groups_problems.get(""))
+    def launchers(self, key: Key) -> tuple[Launcher, ...]:
+        """Returns the key's launchers, with our own writes laid over the cache."""
+        return self.pod_writes.laid_over(key, self.occupancy.launchers(key))
+
+    def served_as(self, namespace: str) -> str:
+        """Returns the entry of `served` that covers the namespace."""
+        return "" if self.served == ("",) else namespace
+
+    def problem_with(self, api: OptionalApi, namespace: str) -> str | None:
+        """Returns None if the API can be used, and nothing while that is unknown."""
+        return self._problems.get((api, self.served_as(namespace)))
 
     def policy_errors(self, policy: Ref) -> tuple[str, ...]:
         return self.policies[policy].errors or tuple(filter(None, [self.key_limit.error(policy)]))
@@ -75,6 +98,16 @@ class Cluster:
     def keys(self) -> set[Key]:
         """Returns every key that wants or has anything."""
         return self.keys_of({*self.configs, *self.occupancy.configs()}) | self._group_keys()
+
+    def keys_to_take_up(self, served: str) -> Iterator[Key]:
+        """Returns the keys of a served namespace, config by config, and those of its history."""
+        for config in sorted({*self.configs, *self.occupancy.configs()}):
+            if served in ("", config[0]):
+                yield from self.keys_of([config])
+        for key in self._group_keys() | self.history.open_keys():
+            named = self.configs.get(key.config_ref)
+            if served in ("", key.namespace) and not (named and named.options.is_next):
+                yield key
 
     def keys_of(self, configs: Iterable[Ref]) -> set[Key]:
         """A config that does not exist has keys only where it has launchers or demand."""
@@ -95,7 +128,50 @@ class Cluster:
         """A quick guess at whether a plan would create something. It only orders work."""
         demand = self.occupancy.demand(key)
         live = sum(launcher.live for launcher in self.occupancy.launchers(key))
-        return demand.waiting > 0 or live < wanted_by(self.asks(key), demand.requesters)
+        return demand.waiting > 0 or live < wanted_by(self.desired(key), demand.requesters)
+
+    def set_listed(self, versions: Mapping[str, tuple[int, int]]) -> None:
+        self.listed = set(versions)
+        for served, (pods, groups) in versions.items():
+            self._versions[Launcher, served], self._versions[PodGroup, served] = pods, groups
+
+    def drop_observed(self, key: Key) -> bool:
+        """Forgets the key's writes that the caches show. Returns whether there were any."""
+        dropped, served = False, self.served_as(key.namespace)
+        if self.pod_writes.of(key) and served in self.listed:
+            version = self._versions[Launcher, served]
+            dropped = self.pod_writes.drop_observed(key, self.occupancy.launchers(key), version)
+        if self.group_writes.of(key) and served in self.listed:
+            version = self._versions[PodGroup, served]
+            dropped |= self.group_writes.drop_observed(key, self.groups(key), version)
+        return dropped
+
+    def unobserved_keys(self) -> set[Key]:
+        """Returns the keys with a write that the caches may not show yet."""
+        return {*self.pod_writes.keys(), *self.group_writes.keys()}
+
+    def drop_observed_writes(self) -> set[Key]:
+        """Returns the keys that had any write laid over the caches."""
+        for key in (keys := self.unobserved_keys()):
+            self.drop_observed(key)
+        return keys
+
+    def rewind(self) -> set[Key]:
+        """Forgets every version, after a restore of etcd. Returns the keys affected."""
+        keys = self.unobserved_keys()
+        self.pod_writes.clear()
+        self.group_writes.clear()
+        self._versions = dict.fromkeys(self._versions, 0)
+        # The restore may undo a delete that the watch never showed.
+        return keys.union(*(self.apply_orphan(each, each) for each in [*self._orphans.values()]))
+
+    def forget_leaders_state(self) -> None:
+        """Forgets what holds only while we lead. The next leader reads it from the history."""
+        history = self.history
+        for each in (history.refusals, history.backoffs, history.shares):
+            each.clear()
+        self.pod_writes.clear()
+        self.group_writes.clear()
 
     def apply_node(self, old: Node | None, new: Node | None, now: float) -> set[Key]:
         name = either(old, new).name
@@ -134,7 +210,7 @@ class Cluster:
             holds = policy.rule is None or was_refused or ref in types.refused
             configs = [c for c in self.occupancy.configs() if holds or c not in self.configs]
             dirty |= self.keys_of(config for config in configs if may_name(policy, config))
-        for node in self._graces.policies_changed(types.asks_if, now):
+        for node in self._graces.policies_changed(types.desired_if, now):
             dirty.update(self.occupancy.keys_on(node))
         dirty |= self._policy_graces.edited(ref, old, dirty, was_suspect, now)
         return dirty | self._end_suspect_graces(now)
@@ -148,7 +224,7 @@ class Cluster:
         return dirty | leaving | self.keys_of(changed) | self._end_suspect_graces(now)
 
     def apply_dry_run(self, config: Ref, dry_run: DryRun) -> set[Key]:
-        before = self.revisions[config].trial
+        before = self.revisions[config].dry_run
         if before == dry_run:
             return set()
         self.templates.set_dry_run(config, dry_run)
@@ -177,6 +253,8 @@ class Cluster:
 
     def apply_pod(self, old: Pod | None, new: Pod | None, now: float) -> set[Key]:
         was, is_now = (pod if isinstance(pod, Launcher) else None for pod in (old, new))
+        if is_now:
+            self._reached(is_now, is_now.key)
         if was and is_now and _same_but_for_version(was, is_now):
             # The new version is stored all the same: a delete needs it as its precondition.
             self.occupancy.update_version(is_now)
@@ -205,27 +283,29 @@ class Cluster:
             self.history.set_orphan(new.pod.key, new.pod.name, new.pod)
         return {each.pod.key for each in (old, new) if each}
 
-    def recall_orphans(self) -> set[Key]:
-        """A restore of etcd may undo a delete that the watch never showed."""
-        return {key for each in [*self._orphans.values()] for key in self.apply_orphan(each, each)}
-
     def apply_go_populator(self, pod: GoPopulator, present: bool) -> None:
         (self.go_populators.add if present else self.go_populators.discard)(pod)
 
-    def apply_group(self, old: PodGroup | None, new: PodGroup | None, now: float) -> set[Key]:
+    def apply_group(self, old: PodGroup | None, new: PodGroup | None) -> set[Key]:
         if old:
             others = tuple(each for each in self._groups[old.key.node] if each != old)
             put(self._groups, old.key.node, others or None)
         if new:
+            self._reached(new, new.key)
             self._groups[new.key.node] = (*self._groups.get(new.key.node, ()), new)
         if old and new and _same_but_for_version(old, new):
             return set()
         return {group.key for group in (old, new) if group}
 
-    def apply_groups_problem(self, namespace: str, problem: str | None) -> set[Key]:
-        if self.groups_problems.get(namespace) == problem:
+    def apply_availability(
+        self, api: OptionalApi, served: str, problem: str | None
+    ) -> set[Key] | None:
+        """Returns None if nothing changed."""
+        if self._problems.get((api, served)) == problem:
+            return None
+        put(self._problems, (api, served), problem)
+        if api is not OptionalApi.POD_GROUPS:
             return set()
-        put(self.groups_problems, namespace, problem)
         gangs = (ref for ref, r in self.revisions.items() if r.template and r.template.gang)
         return self.keys_of(map(self.templates.live_of, gangs)) | self._group_keys()
 
@@ -233,21 +313,26 @@ class Cluster:
         revision = self.revisions.get(key.config_ref)
         return bool(revision and revision.options.steer)
 
+    def _reached(self, record: Launcher | PodGroup, key: Key) -> None:
+        """Events come in order, so the cache shows every write up to this one."""
+        cache = type(record), self.served_as(key.namespace)
+        self._versions[cache] = max(record.version, self._versions.get(cache, 0))
+
     def _set_node(self, name: str, now: float) -> set[Key]:
         types, reported = self.types, self.reported_nodes.get(name)
         old, new = types.nodes.get(name), reported and self.slices.with_gpus(reported)
-        before, keys_before = types.asks_of(name), self.keys_on(name)
+        before, keys_before = types.desired_of(name), self.keys_on(name)
         types.set_node(name, new)
         dirty: set[Key] = set()
-        if types.asks_of(name) is not before:
+        if types.desired_of(name) is not before:
             dirty = self._enforce_limit(len(self.configs)) | self._end_suspect_graces(now)
         keys = keys_before | self.keys_on(name)
-        changed = {key for key in keys if self.asks(key) != before.get(key.config_ref, ())}
+        changed = {key for key in keys if self.desired(key) != before.get(key.config_ref, ())}
         if new is None:
             self._graces.node_removed(name)
         elif old and self.options.node_grace:
             occupied = filter(self.occupancy.launchers, changed)
-            if any(_is_lowered(before.get(k.config_ref, ()), self.asks(k)) for k in occupied):
+            if any(_is_lowered(before.get(k.config_ref, ()), self.desired(k)) for k in occupied):
                 self._graces.node_changed(old, before, now, self.options.node_grace)
         moved = old is None or new is None or _placement(old) != _placement(new)
         return dirty | (keys if moved else changed)
@@ -277,7 +362,7 @@ class Cluster:
             fell = self.occupancy.demand(key).requesters < before.requesters
             if fell and seconds and self.occupancy.launchers(key):
                 # Without the policies' counts, so that lowering one still acts at once.
-                spares = (structs.replace(ask, count=0) for ask in self.asks(key))
+                spares = (structs.replace(ask, count=0) for ask in self.desired(key))
                 self._graces.demand_fell(key, wanted_by(spares, before.requesters), now, seconds)
         return dirty
 

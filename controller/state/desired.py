@@ -23,7 +23,7 @@ class MergedCounts(DesiredCounts):
     def __getitem__(self, config: Ref) -> tuple[DesiredCount, ...]:
         if (merged := self._merged.get(config)) is None:
             namespace, name = config
-            asking = [p for p, asks in self._selections.items() if name in asks]
+            asking = [p for p, desired in self._selections.items() if name in desired]
             merged = tuple(self._selections[p][name] for p in sorted(asking) if p[0] == namespace)
             if not merged:
                 raise KeyError(config)
@@ -31,7 +31,7 @@ class MergedCounts(DesiredCounts):
         return merged
 
     def __iter__(self) -> Iterator[Ref]:
-        return iter({(p[0], name) for p, asks in self._selections.items() for name in asks})
+        return iter({(p[0], name) for p, desired in self._selections.items() for name in desired})
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

@@ -20,7 +20,7 @@ _LONGEST_CHECK_DELAY = 60.0
 
 
 @dataclass(slots=True)
-class Write(Generic[R]):
+class Expectation(Generic[R]):
     record: R | None
     """None for a create that may or may not have been stored."""
     at: float
@@ -44,19 +44,19 @@ class PendingCheck(Struct, frozen=True):
 
 class Expectations(Generic[R]):
     def __init__(self) -> None:
-        self._writes: dict[Key, dict[str, Write[R]]] = {}
+        self._writes: dict[Key, dict[str, Expectation[R]]] = {}
 
     def __len__(self) -> int:
         return sum(map(len, self._writes.values()))
 
-    def of(self, key: Key) -> dict[str, Write[R]]:
+    def of(self, key: Key) -> dict[str, Expectation[R]]:
         """By the object's name."""
         return self._writes.get(key, {})
 
     def keys(self) -> list[Key]:
         return list(self._writes)
 
-    def note(self, key: Key, name: str, write: Write[R]) -> None:
+    def note(self, key: Key, name: str, write: Expectation[R]) -> None:
         self._writes.setdefault(key, {})[name] = write
 
     def forget(self, key: Key, name: str) -> None:
@@ -67,12 +67,14 @@ class Expectations(Generic[R]):
     def clear(self) -> None:
         self._writes.clear()
 
-    def drop_observed(self, key: Key, cached: tuple[R, ...], cache_version: int) -> None:
-        if key in self._writes:
-            by_name = {record.name: record for record in cached}
-            for name, write in list(self._writes[key].items()):
-                if _is_observed(write, by_name.get(name), cache_version):
-                    self.forget(key, name)
+    def drop_observed(self, key: Key, cached: tuple[R, ...], cache_version: int) -> bool:
+        """Returns whether the cache has caught up with any of the key's writes."""
+        by_name = {record.name: record for record in cached}
+        writes = self.of(key).items()
+        observed = [x for x, write in writes if _is_observed(write, by_name.get(x), cache_version)]
+        for name in observed:
+            self.forget(key, name)
+        return bool(observed)
 
     def laid_over(self, key: Key, cached: tuple[R, ...]) -> tuple[R, ...]:
         """Returns the key's objects as best we know them."""
@@ -104,7 +106,7 @@ class Expectations(Generic[R]):
         return None
 
 
-def _is_observed(write: Write[R], in_cache: R | None, cache_version: int) -> bool:
+def _is_observed(write: Expectation[R], in_cache: R | None, cache_version: int) -> bool:
     if write.record is None:
         return in_cache is not None
     if cache_version < write.record.version:

@@ -32,7 +32,7 @@ class FormerNode(Struct, frozen=True):
     """A node as it was. It is kept whole, so that a policy edit in its grace still acts at once."""
 
     node: Node
-    asks: DesiredCounts
+    desired: DesiredCounts
     until: float
 
 
@@ -50,8 +50,8 @@ class Graces:
         """Expired ones may be among them."""
         graces = self.by_key.get(key, ())
         for former in self.former_nodes.get(key.node, ()):
-            if asks := former.asks.get(key.config_ref):
-                graces += (Grace(GraceKind.NODE, wanted_by(asks, demand), former.until),)
+            if desired := former.desired.get(key.config_ref):
+                graces += (Grace(GraceKind.NODE, wanted_by(desired, demand), former.until),)
         return graces
 
     def held_by(self, policy: Ref) -> list[tuple[Key, Grace]]:
@@ -60,10 +60,10 @@ class Graces:
             (key, each) for key in keys for each in self.by_key[key] if each.policy == policy[1]
         ]
 
-    def node_changed(self, old: Node, asks: DesiredCounts, now: float, seconds: float) -> None:
+    def node_changed(self, old: Node, desired: DesiredCounts, now: float, seconds: float) -> None:
         formers = self.former_nodes.get(old.name, ())
         kept = (each for each in formers if each.until > now and each.node != old)
-        self.former_nodes[old.name] = (*kept, FormerNode(old, asks, now + seconds))
+        self.former_nodes[old.name] = (*kept, FormerNode(old, desired, now + seconds))
         self.changes += 1
 
     def node_removed(self, name: str) -> None:
@@ -100,12 +100,16 @@ class Graces:
         put(self.former_nodes, key.node, tuple(f for f in formers if f.until > now) or None)
         return True
 
-    def policies_changed(self, asks_if: Callable[[Node], DesiredCounts], now: float) -> list[str]:
+    def policies_changed(
+        self, desired_if: Callable[[Node], DesiredCounts], now: float
+    ) -> list[str]:
         """Returns the nodes whose graces changed."""
         changed = []
         for name, formers in list(self.former_nodes.items()):
             running = tuple(each for each in formers if each.until > now)
-            updated = tuple(structs.replace(each, asks=asks_if(each.node)) for each in running)
+            updated = tuple(
+                structs.replace(each, desired=desired_if(each.node)) for each in running
+            )
             put(self.former_nodes, name, updated or None)
             if updated != running:
                 changed.append(name)

@@ -8,7 +8,7 @@ from controller.model.pods import Launcher
 from controller.state.counting import put
 from controller.state.graces import Graces
 from controller.state.options import Options
-from controller.state.refusals import Refusal, is_same_refusal
+from controller.state.refusals import QuotaLack, Refusal, is_same_refusal
 
 FIRST_REFUSAL_DELAY = 0.5
 
@@ -95,7 +95,14 @@ class History:
         refusal = self.refusals.get(scope)
         return refusal if refusal and refusal.template_hash == template_hash else None
 
-    def refused(self, scope: Scope, template_hash: str, message: str, now: float) -> Refusal:
+    def refused(
+        self,
+        scope: Scope,
+        template_hash: str,
+        message: str,
+        now: float,
+        quota: QuotaLack | None = None,
+    ) -> Refusal:
         """Every refusal is retried by this one rule: twice as late each time, up to a limit."""
         earlier = self.refusal(scope, template_hash)
         if earlier and is_same_refusal(earlier.message, message):
@@ -104,11 +111,11 @@ class History:
             self.touch()
         if earlier and now < earlier.retry_at:
             # Several requests that were under way together are one attempt.
-            refusal = structs.replace(earlier, message=message, at=now)
+            refusal = structs.replace(earlier, message=message, at=now, quota=quota)
         else:
             attempts = earlier.attempts + 1 if earlier else 1
             delay = doubling(attempts, FIRST_REFUSAL_DELAY, self._options.refusal_backoff_max)
-            refusal = Refusal(template_hash, message, attempts, now + delay, now)
+            refusal = Refusal(template_hash, message, attempts, now + delay, now, quota)
         self.refusals[scope] = refusal
         return refusal
 

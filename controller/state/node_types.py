@@ -25,7 +25,7 @@ class NodeType:
     signature: Signature
     nodes: set[str] = field(default_factory=set)
     selected_by: Selections = field(default_factory=dict)
-    asks: DesiredCounts = field(default_factory=dict)
+    desired: DesiredCounts = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -71,15 +71,15 @@ class NodeTypes:
         self._desired: dict[Ref, dict[int, dict[str, DesiredCount]]] = {}  # by policy and units
         self._vanished: dict[Signature, DesiredCounts] = {}
 
-    def asks_of(self, node: str) -> DesiredCounts:
+    def desired_of(self, node: str) -> DesiredCounts:
         node_type = self._type_of.get(node)
-        return node_type.asks if node_type else {}
+        return node_type.desired if node_type else {}
 
-    def asks_if(self, node: Node) -> DesiredCounts:
+    def desired_if(self, node: Node) -> DesiredCounts:
         """Returns what today's policies would ask of a node that is not in the cluster."""
         signature = self._signature(node)
         if known := self.types.get(signature):
-            return known.asks
+            return known.desired
         if signature not in self._vanished:
             self._vanished[signature] = self._merged(self._selecting(node, signature))
         return self._vanished[signature]
@@ -92,9 +92,9 @@ class NodeTypes:
         selections = self.selections_of(node).items()
         return {
             (policy[0], config)
-            for policy, asks in selections
+            for policy, desired in selections
             if policy not in self.refused
-            for config in self.existing_among(policy[0], asks)
+            for config in self.existing_among(policy[0], desired)
         }
 
     def existing_among(self, namespace: str, configs: Mapping[str, object]) -> Collection[str]:
@@ -173,16 +173,16 @@ class NodeTypes:
         (self.refused.add if refused else self.refused.discard)(policy)
         self._vanished.clear()
         for node_type in self.types_of(policy):
-            node_type.asks = self._merged(node_type.selected_by)
+            node_type.desired = self._merged(node_type.selected_by)
 
     def _select(
-        self, node_type: NodeType, policy: Ref, asks: dict[str, DesiredCount] | None
+        self, node_type: NodeType, policy: Ref, desired: dict[str, DesiredCount] | None
     ) -> None:
         # A copy, as a node's grace may still refer to the selections of before.
         node_type.selected_by = dict(node_type.selected_by)
-        put(node_type.selected_by, policy, asks)
-        index(self._types_by_policy, policy, node_type, asks is not None)
-        node_type.asks = self._merged(node_type.selected_by)
+        put(node_type.selected_by, policy, desired)
+        index(self._types_by_policy, policy, node_type, desired is not None)
+        node_type.desired = self._merged(node_type.selected_by)
 
     def _candidates(self, rule: Rule) -> set[NodeType]:
         traits = [trait for trait in _anchors(rule) if trait]
@@ -254,7 +254,7 @@ class NodeTypes:
     def _selecting(self, node: Node, signature: Signature) -> Selections:
         policies = {p for trait in (None, *signature) for p in self._rules_by_trait.get(trait, ())}
         answers = ((policy, self._evaluate(policy, node)) for policy in policies)
-        return {policy: asks for policy, asks in answers if asks is not None}
+        return {policy: desired for policy, desired in answers if desired is not None}
 
     def _evaluate(self, policy: Ref, node: Node) -> dict[str, DesiredCount] | None:
         self.evaluations += 1
@@ -268,7 +268,7 @@ class NodeTypes:
 
     def _merged(self, selections: Selections) -> DesiredCounts:
         if self.refused:
-            selections = {p: asks for p, asks in selections.items() if p not in self.refused}
+            selections = {p: desired for p, desired in selections.items() if p not in self.refused}
         return MergedCounts(selections)
 
 

@@ -1,8 +1,13 @@
 """The API server's refusals of a create: their wording, and when two of them are the same."""
 
 import re
+from contextlib import suppress
+from typing import NamedTuple
 
 from msgspec import Struct
+
+from controller.model.fields import InvalidError
+from controller.model.quantity import parse_quantity
 
 REFUSED = "launchers cannot be created: "
 REJECTED = "the API server rejects the launcher Pod: "
@@ -11,8 +16,16 @@ TIMED_OUT = REFUSED + "the request timed out, perhaps in an admission webhook"
 
 _POD_PREFIX = re.compile(r'^(pods "[^"]*" is forbidden|Pods? "[^"]*" is invalid): ', re.IGNORECASE)
 _QUOTA_USAGE = re.compile(r", used: .*?(?=, limited: )")
+_QUOTA = re.compile(r"exceeded quota: .*?, requested: (\S+), limited: (\S+)")
+_QUOTA_PREFIX = re.compile(r"^(requests\.|limits\.|count/)")
 _TOKEN_VOLUME = re.compile(r"kube-api-access-[a-z0-9]{5}")
 _ADMISSION = re.compile(r"""webhook "[^"]*"|ValidatingAdmissionPolicy '[^']*'""")
+
+
+class QuotaLack(NamedTuple):
+    resources: tuple[str, ...]
+    holds: int
+    """How many such Pods the whole quota has room for."""
 
 
 class Refusal(Struct, frozen=True):
@@ -23,6 +36,7 @@ class Refusal(Struct, frozen=True):
     attempts: int
     retry_at: float
     at: float = 0.0
+    quota: QuotaLack | None = None
 
 
 def normalize_message(message: str, name: str) -> str:
@@ -31,8 +45,21 @@ def normalize_message(message: str, name: str) -> str:
     return _TOKEN_VOLUME.sub("kube-api-access", _QUOTA_USAGE.sub("", message))[:1000]
 
 
-def is_over_quota(message: str) -> bool:
-    return "exceeded quota" in message
+def quota_lack(message: str) -> QuotaLack | None:
+    """Reads the API server's normalized message. Returns None unless a quota is exceeded."""
+    if "exceeded quota" not in message:
+        return None
+    with suppress(InvalidError, KeyError, ValueError):
+        if match := _QUOTA.search(message):
+            requested, limited = map(_amounts, match.groups())
+            holds = min(limited[name] // asked for name, asked in requested.items() if asked > 0)
+            return QuotaLack(tuple(sorted({_QUOTA_PREFIX.sub("", x) for x in requested})), holds)
+    return QuotaLack((), 0)
+
+
+def _amounts(listed: str) -> dict[str, int]:
+    pairs = (each.partition("=") for each in listed.split(","))
+    return {name: parse_quantity(amount).nanos for name, _, amount in pairs}
 
 
 def source_of(message: str) -> str:

@@ -37,19 +37,19 @@ class DryRun(Struct, frozen=True, omit_defaults=True):
 
 class Revision(Struct, frozen=True):
     template: Template | None
-    trial: DryRun = DryRun()
+    dry_run: DryRun = DryRun()
     error: str = ""
     options: ConfigOptions = NO_OPTIONS
 
     @property
     def malformed(self) -> str:
         """Why nothing may be created or deleted, if that is so."""
-        invalid = self.trial.verdict is DryRunResult.INVALID
-        return self.error or (self.trial.message if invalid else "")
+        invalid = self.dry_run.verdict is DryRunResult.INVALID
+        return self.error or (self.dry_run.message if invalid else "")
 
     @property
     def untried(self) -> bool:
-        return self.trial.verdict is DryRunResult.UNTRIED and not self.error
+        return self.dry_run.verdict is DryRunResult.UNTRIED and not self.error
 
     @property
     def usable(self) -> bool:
@@ -61,7 +61,7 @@ class Revision(Struct, frozen=True):
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        of_template = (*self.template.warnings, *self.trial.warnings) if self.template else ()
+        of_template = (*self.template.warnings, *self.dry_run.warnings) if self.template else ()
         return (*of_template, *self.options.warnings)
 
 

@@ -59,13 +59,13 @@ class Saved(Struct):
     were_ready: list[str]
 
 
-def capture(cluster: Cluster, served: tuple[str, ...], now: float) -> Saved:
+def capture(cluster: Cluster, now: float) -> Saved:
     history = cluster.history
     configs: dict[Ref, _Config] = defaultdict(_Config)
     for ref, revision in cluster.revisions.items():
         configs[ref] = _Config(
             revision.hash,
-            None if revision.untried else revision.trial,
+            None if revision.untried else revision.dry_run,
             history.rollouts.get(ref),
             dict(history.staged.get(ref, {})),
         )
@@ -79,7 +79,7 @@ def capture(cluster: Cluster, served: tuple[str, ...], now: float) -> Saved:
     for scope, refusal in history.refusals.items():
         # Without their times: a new leader asks again at once, and a retry causes no write.
         if isinstance(scope, Key):
-            timeless = Refusal(refusal.template_hash, refusal.message, 1, 0.0)
+            timeless = Refusal(refusal.template_hash, refusal.message, 1, 0.0, quota=refusal.quota)
             refusals[scope.config_ref, timeless].append(scope.node)
     for (ref, refusal), nodes in refusals.items():
         configs[ref].refusals.append((refusal, sorted(nodes)))
@@ -101,7 +101,9 @@ def capture(cluster: Cluster, served: tuple[str, ...], now: float) -> Saved:
             amounts = _difference(former.node.allocatable, node.allocatable)
             formers[name].append(_FormerNode(former.until, labels, amounts))
     settings = cluster.options.shared_with_commands()
-    return Saved(1, served, settings, dict(by_namespace), dict(formers), sorted(history.were_ready))
+    return Saved(
+        1, cluster.served, settings, dict(by_namespace), dict(formers), sorted(history.were_ready)
+    )
 
 
 def restore(cluster: Cluster, saved: Saved, namespace: str, now: float) -> None:
@@ -119,7 +121,7 @@ def restore(cluster: Cluster, saved: Saved, namespace: str, now: float) -> None:
                     allocatable=_patched(node.allocatable, former.allocatable),
                 )
                 if not any(each.node == old and each.until >= former.until for each in running):
-                    history.graces.node_changed(old, types.asks_if(old), now, former.until - now)
+                    history.graces.node_changed(old, types.desired_if(old), now, former.until - now)
     if listed := set(saved.were_ready):
         unready = (pod.uid for pod in cluster.occupancy.all_launchers() if not pod.ready)
         history.were_ready.update(uid for uid in unready if uid in listed)

@@ -55,7 +55,7 @@ class PolicyGraces:
             dropped = rule and (key.config in suspect or key.config not in rule.counts)
             if became_suspect and dropped:
                 self._start(key, GraceKind.SUSPECT, count, ref, now)
-            elif not self._types.asks_of(key.node).get(key.config_ref):
+            elif not self._types.desired_of(key.node).get(key.config_ref):
                 self._start(key, GraceKind.POLICY, count, ref, now)
         for key, grace in earlier:
             # A count that is lowered for a config that the policy does serve acts at once.

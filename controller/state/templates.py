@@ -56,7 +56,7 @@ class Templates:
         return changed | (related if old is None or new is None else set())
 
     def set_dry_run(self, config: Ref, dry_run: DryRun) -> None:
-        self.revisions[config] = structs.replace(self.revisions[config], trial=dry_run)
+        self.revisions[config] = structs.replace(self.revisions[config], dry_run=dry_run)
         self._history.touch()
 
     def update_staged(self, live: Ref, now: float) -> bool:
@@ -94,7 +94,7 @@ class Templates:
             revision = revise(config, previous, self._options)
             promoted = self.revisions.get(self.next_of(ref) or ref)
             if revision.untried and promoted and promoted.hash == revision.hash:
-                revision = structs.replace(revision, trial=promoted.trial)
+                revision = structs.replace(revision, dry_run=promoted.dry_run)
         put(self.revisions, ref, revision)
 
         digest = revision.hash if revision else ""

@@ -47,7 +47,7 @@ async def test_a_watch_that_lags_for_an_hour_causes_no_extra_write(world, proxy)
     await world.settle()
     assert (await world.counts(), written(world)) == ({"n1": 3}, (7, 4))
     await world.after(60)
-    assert len(world.controller.caches.engine.ledger.pods) == 0
+    assert len(world.controller.engine.cluster.pod_writes) == 0
 
 
 async def test_a_launcher_that_came_and_went_unseen_is_replaced_once(world, proxy):

@@ -214,7 +214,7 @@ async def test_variables_configure_the_process_and_it_serves_its_routes(world):
     dump = json.loads((await fetch(debug_port, "/debug"))[1])
     assert dump["caches"]["nodes"]["records"] == 10
     assert "write" in dump["queues"]
-    assert "plan" in dump["tasks"]
+    assert "engine" in dump["tasks"]
     logged = {json.loads(line)["event"] for line in replica.log.read_text().splitlines()}
     assert {"starting", "leading", "created a launcher"} <= logged
 

@@ -4,8 +4,7 @@ from collections import Counter
 
 import pytest
 
-from controller.planning import engine
-from controller.runtime.workqueue import reconciler
+from controller.engine.reconcilers import launchers
 from controller.sandbox.objects import HOSTNAME, config, policy
 from tests.support.waiting import eventually
 
@@ -58,14 +57,14 @@ async def test_a_new_leader_plans_its_gaps_before_the_keys_that_are_whole(world,
     for node in gaps:
         await world.admin.delete("Pod", min(await world.names(node)))
 
-    real_plan, planned = engine.plan, []
+    real_plan, planned = launchers.plan, []
 
     def noting(snapshot, now, options):
         if snapshot.revision.usable:
             planned.append(snapshot.key.node)
         return real_plan(snapshot, now, options)
 
-    monkeypatch.setattr(engine, "plan", noting)
+    monkeypatch.setattr(launchers, "plan", noting)
     await world.restart()
     assert set(planned[:3]) == gaps
     assert set(planned) == set(nodes)
@@ -77,8 +76,8 @@ async def test_a_large_fill_plans_a_create_when_its_watch_event_comes(
     world, monkeypatch, watch_lags
 ):
     nodes = [f"n{number}" for number in range(20)]
-    monkeypatch.setattr(reconciler, "_LONG_LINE", 0)
-    monkeypatch.setattr(reconciler, "_WATCH_EVENT_SECONDS", 50)
+    monkeypatch.setattr(launchers, "_LONG_LINE", 0)
+    monkeypatch.setattr(launchers, "_WATCH_EVENT_SECONDS", 50)
     await world.add_nodes(*nodes)
     await world.apply(config("vllm", schedulerName="none"))
     proxy = await world.proxy()

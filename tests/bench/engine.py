@@ -16,6 +16,7 @@ from sys import intern
 
 from msgspec import structs
 
+from controller.engine.engine import Engine
 from controller.model import names
 from controller.model.annotations import Amount
 from controller.model.configs import decode_server_config
@@ -23,8 +24,7 @@ from controller.model.devices import decode_slice
 from controller.model.instances import Binding, decode_inventory
 from controller.model.pods import Models, Requester
 from controller.planning.actions import Create, Delete
-from controller.planning.engine import Engine
-from controller.reporting.totals import Totals
+from controller.reporting.counts import CountIndex
 from controller.sandbox import objects
 from controller.sandbox.instances import signature
 from controller.state.options import Options
@@ -47,7 +47,7 @@ class Fleet:
     def __init__(self, nodes):
         budget = Amount(50, percent=True)
         self.engine = Engine(Options(idle_memory_budget=budget, steer_devices=True))
-        self.totals, self.dirty, self.versions = Totals(), set(), count(1)
+        self.totals, self.dirty, self.versions = CountIndex(), set(), count(1)
         self.booting = None
         """While it is a list, new launchers are put there and are not Ready."""
         for name in CONFIGS:
@@ -64,8 +64,8 @@ class Fleet:
     def add_config(self, name, annotations):
         sized = {"resources": {"limits": {"memory": "16Gi"}}}
         self.put(None, builders.config(name, f"image-{name}", sized, annotations=annotations))
-        trial = self.engine.cluster.revisions["ns", name].trial
-        accepted = structs.replace(trial, verdict=DryRunResult.ACCEPTED)
+        dry_run = self.engine.cluster.revisions["ns", name].dry_run
+        accepted = structs.replace(dry_run, verdict=DryRunResult.ACCEPTED)
         self.dirty |= self.engine.assume_dry_run(("ns", name), accepted)
 
     def add_node(self, number):
@@ -79,7 +79,7 @@ class Fleet:
             node=intern(node),
             config=config,
             models=Models.NONE,
-            requests=revision.trial.requests,
+            requests=revision.dry_run.requests,
             version=next(self.versions),
             ready_since=NOW if self.booting is None else None,
             **fields,
@@ -100,7 +100,7 @@ class Fleet:
                 return
             for key in keys:
                 snapshot, plan = self.engine.plan(key, NOW)
-                self.totals.set(key, plan.tally)
+                self.totals.set(key, plan.counts)
                 for action in plan.actions[:1]:
                     self._carry_out(snapshot, action)
 

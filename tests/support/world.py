@@ -14,6 +14,7 @@ from prometheus_client import generate_latest
 from cache.credentials import Credentials, Source
 from cache.informer import Informer
 from cache.store import Store
+from controller.engine.writes import Lane
 from controller.runtime.manager import Controller
 from controller.runtime.settings import Settings
 from controller.sandbox import objects
@@ -30,6 +31,8 @@ from tests.support.replica import COMMAND, Replica, samples, total
 from tests.support.waiting import background, eventually
 
 POLICY, CONFIG = "LauncherPopulationPolicy", "LauncherConfig"
+
+PROMPT_LANES = (Lane.LAUNCHERS, Lane.DRY_RUNS)
 
 _numbers = count(1)
 
@@ -188,14 +191,17 @@ class World:
                 await Informer(self.admin.client, informer.scope, store).list()
                 if not informer.complete or store.records != informer.store.records:
                     return False
-            term = self.controller.leadership
-            queues = term.queues.values() if term and term.assessed else None
-            return queues and not any(len(q) or q.running_seconds() for q in queues)
+            term = self.controller.engine.term
+            return term and term.assessed and term.planned and not self.is_writing(*PROMPT_LANES)
 
         async def twice():
             return await at_rest() and await at_rest()
 
         await eventually(twice)
+
+    def is_writing(self, *lanes):
+        scheduler = self.controller.engine.term.scheduler
+        return any(scheduler.stats[lane].depth or scheduler.slots[lane].taken for lane in lanes)
 
     async def after(self, seconds):
         await self.settle()

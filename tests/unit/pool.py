@@ -1,4 +1,4 @@
-"""An Engine whose plans take effect on records at once, for tests of decisions across many keys."""
+"""An Engine whose writes take effect on plain records, for tests of the loop's pure logic."""
 
 from collections import Counter
 from cProfile import Profile
@@ -6,78 +6,123 @@ from itertools import count
 
 from msgspec import structs
 
+from controller.engine.changes import Changed, Lead, Listed
+from controller.engine.driver import run_until_idle
+from controller.engine.engine import Engine
+from controller.engine.writes import Outcome, PatchStatus, ReadColumns, TryPod
+from controller.launcher.template import tolerations_of
 from controller.model import names
 from controller.model.configs import decode_server_config
 from controller.model.devices import decode_slice
 from controller.model.instances import Binding, decode_inventory
-from controller.model.pods import Models, Requester
-from controller.planning.actions import Create, Delete, Patch
-from controller.planning.engine import Engine
+from controller.model.names import Key
+from controller.model.pod_groups import PodGroup
+from controller.model.pods import Launcher, Models, Requester, decode_pod
+from controller.planning.actions import (
+    Create,
+    Delete,
+    DeleteGroup,
+    MarkStuck,
+    Patch,
+    PutGroup,
+    Verify,
+)
 from controller.sandbox import objects
 from controller.sandbox.instances import signature
 from controller.state import saved
 from controller.state.options import Options
-from controller.state.revisions import DryRunResult
+from controller.state.revisions import DryRun, DryRunResult
 from tests.unit import builders
 from tests.unit.builders import NOW, encoded
 
 STEERED = {names.STEER: "true"}
+ALL_LISTED = Listed({"": (0, 0)})
+UNANSWERED = object()
 
 
 def instance_id(model, gpu):
     return f"I{model}-{gpu}i"
 
 
+def identity(record):
+    """Pods of all kinds share their names."""
+    named = getattr(record, "meta", record)
+    kind = "Pod" if isinstance(record, Launcher | Requester) else type(record).__name__
+    return kind, getattr(getattr(record, "key", named), "namespace", ""), named.name
+
+
 class Pool:
-    """Of config `c` and policy `p`. New launchers are Ready, unless `boot` says otherwise."""
+    """The `set_*` methods are for config `c` and policy `p`, unless they are told otherwise."""
 
-    def __init__(self, **options):
+    def __init__(self, *records, **options):
         self.engine, self.now = Engine(Options(**options)), NOW
-        self.records, self.launchers, self.wakes = {}, {}, {}
-        self.done = Counter()
+        self.records, self.launchers, self.statuses = {}, {}, {}
+        self.done, self.events, self.deleted = Counter(), [], []
         self.boot = lambda launcher: launcher
-        self._dirty, self._numbers = set(), count(1)
+        """What a new launcher turns into. It is given one that is Ready."""
+        self.admit = lambda write: None
+        """Returns a Failure for a create or a dry run, or UNANSWERED."""
+        self.unanswered = []
+        self._versions = count(1)
+        self.put(*records)
 
-    def put(self, name, record):
-        """None removes it."""
-        old = self.records.pop(name, None)
-        self.records |= {name: record} if record else {}
-        self._dirty |= self.engine.apply(old, record, self.now)
+    @property
+    def cluster(self):
+        return self.engine.cluster
+
+    # Acting
+
+    def put(self, *records):
+        for record in records:
+            if isinstance(record, Launcher):
+                record = structs.replace(record, version=next(self._versions))
+                self.launchers[record.name] = record
+            old, self.records[identity(record)] = self.records.get(identity(record)), record
+            self.engine.apply(Changed(old, record), self.now)
+        return record if records else None
+
+    def remove(self, *records):
+        for record in records:
+            old = self.records.pop(identity(record))
+            if isinstance(old, Launcher):
+                del self.launchers[old.name]
+            self.engine.apply(Changed(old, None), self.now)
 
     def set_node(self, name, labels=None, *, gpus=0, resources=None, drained=False, **spec):
         node = builders.node(name, resources, labels, **spec)
-        self.put(name, structs.replace(node, draining=drained))
+        self.put(structs.replace(node, draining=drained))
         if gpus:
-            self.put(("slice", name), decode_slice(encoded(objects.resource_slice(name, gpus))))
+            self.put(decode_slice(encoded(objects.resource_slice(name, gpus))))
 
     def set_config(self, annotations=None, **given):
-        self.put("config", builders.config(annotations=annotations, **given))
-        trial = self.engine.cluster.revisions["ns", "c"].trial
-        self._accepted = structs.replace(trial, verdict=DryRunResult.ACCEPTED)
-        self._dirty |= self.engine.assume_dry_run(("ns", "c"), self._accepted)
+        self.put(builders.config(annotations=annotations, **given))
 
     def set_policy(self, launchers, **annotations):
         notes = {name.replace("_", "-"): str(value) for name, value in annotations.items()}
-        self.put("policy", builders.policy("p", {"c": launchers}, annotations=notes))
+        self.put(builders.policy("p", {"c": launchers}, annotations=notes))
 
-    def set_model(self, name, options=None):
-        item = objects.server_config(name, "c", options=options or f"--model {name}")
-        self.put(("model", name), decode_server_config(encoded(item)))
+    def set_model(self, name, options=None, config="c", namespace="ns"):
+        item = objects.server_config(name, config, options=options or f"--model {name}")
+        return self.put(decode_server_config(encoded(item, namespace)))
 
-    def set_launcher(self, launcher):
-        self.launchers[launcher.name] = structs.replace(launcher, version=next(self._numbers))
-        self.put(launcher.name, self.launchers[launcher.name])
+    def add_launcher(self, node, template_of="c", **fields):
+        """One that we did not create, with a sleeper of unknown name."""
+        revision = self.cluster.revisions[fields.get("namespace", "ns"), template_of]
+        given = {"config": revision.template.config, "models": Models.SOME}
+        given |= {"requests": revision.dry_run.requests}
+        return self.put(builders.launcher(revision.hash, node=node, **given | fields))
 
     def change(self, name, **fields):
-        self.set_launcher(structs.replace(self.launchers[name], **fields))
+        return self.put(structs.replace(self.launchers[name], **fields))
 
-    def request(self, name, node, model):
+    def request(self, name, node, model, namespace="ns"):
         """As in FMA, the requester shows no GPUs before its bind."""
-        self.put(name, Requester("ns", node, name, name, model, self.now))
+        return self.put(Requester(namespace, node, name, name, model, self.now))
 
     def bind(self, launcher, requester, gpu):
-        model = self.records[requester].server_config
-        options = self.records["model", model].options
+        namespace = self.launchers[launcher].namespace
+        model = self.records["Pod", namespace, requester].server_config
+        options = self.records["ServerConfig", namespace, model].options
         binding = Binding(instance_id(model, gpu), model, (gpu,), options)
         self.change(launcher, requester=f"{requester} {requester}", binding=binding)
 
@@ -85,38 +130,44 @@ class Pool:
         self.change(launcher, models=Models.SOME, signature=signature(ids))
 
     def unbind(self, launcher):
-        self.put(self.launchers[launcher].requester_uid, None)
+        bound = self.launchers[launcher]
+        self.remove(self.records["Pod", bound.namespace, bound.requester_uid])
         self.change(launcher, requester="", binding=None)
 
-    def start(self, history=None):
-        self._dirty |= self.engine.start("", history, self.now)
-        self.settle()
+    # Driving
+
+    def start(self, history=None, *, writing=True):
+        self.engine.apply(ALL_LISTED, self.now)
+        self.engine.apply(Lead({"": history} if history else {}), self.now)
+        self.settle(writing=writing)
+        return self
+
+    def history(self):
+        """As another replica would read it."""
+        return saved.decode(saved.encode(self.engine.term.history(self.now))[0])
+
+    def crash(self):
+        """Leaves a new engine that has listed everything, and does not lead."""
+        self.engine, self.unanswered = Engine(self.cluster.options), []
+        for record in self.records.values():
+            self.engine.apply(Changed(None, record), self.now)
 
     def restart(self, *, with_history=True):
-        history = saved.capture(self.engine.cluster, ("",), self.now) if with_history else None
-        self.engine = Engine(self.engine.options)
-        for record in self.records.values():
-            self.engine.apply(None, record, self.now)
-        self.engine.assume_dry_run(("ns", "c"), self._accepted)
+        history = self.history() if with_history else None
+        self.crash()
         self.start(history)
 
-    def after(self, seconds):
-        self.now += seconds
-        self._dirty |= {key for key, at in self.wakes.items() if at and at <= self.now}
-        self.settle()
+    def settle(self, *, writing=True):
+        """Without `writing`, it only plans."""
+        self.events += run_until_idle(self.engine, self.now, self.send if writing else None)
 
-    def settle(self):
-        while True:
-            self.engine.allocate(self.now)
-            self._dirty |= self.engine.take_dirty()
-            if not self._dirty:
-                return
-            self._dirty.remove(key := min(self._dirty))
-            snapshot, plan = self.engine.plan(key, self.now)
-            self.wakes[key] = plan.wake_at
-            for action in plan.actions[:1]:
-                self.done[type(action)] += 1
-                self._carry_out(snapshot, action)
+    def after(self, seconds):
+        """Lets the time pass, from one timer of the engine to the next."""
+        end = self.now + seconds
+        self.settle()
+        while self.now < end:
+            self.now = min(self.engine.next_wake() or end, end)
+            self.settle()
 
     def calls_for(self, event):
         """Counts the function calls that an event and all that follows from it take."""
@@ -125,28 +176,78 @@ class Pool:
             self.settle()
         return sum(entry.callcount for entry in profile.getstats())
 
-    def counts(self):
-        return Counter(each.node for each in self.launchers.values())
+    # Looking
+
+    def counts(self, config=None):
+        return Counter(x.node for x in self.launchers.values() if config in (None, x.config))
 
     def on(self, node):
         return [name for name, each in self.launchers.items() if each.node == node]
 
-    def _carry_out(self, snapshot, action):
-        match action:
-            case Create():
-                times = dict.fromkeys(("created", "scheduled_at", "ready_since"), self.now)
-                node, digest = snapshot.key.node, snapshot.revision.hash
-                new = builders.launcher(digest, node=node, models=Models.NONE, **times)
-                self.set_launcher(self.boot(new))
-            case Delete(launcher):
-                del self.launchers[launcher.name]
-                self.put(launcher.name, None)
+    def decision(self, node, config="c", namespace="ns"):
+        return self.engine.term.launchers.decision(Key(namespace, node, config), self.now)
+
+    def reasons(self, *key):
+        return [reason.code for reason in self.decision(*key).plan.reasons]
+
+    # The other side
+
+    def send(self, write):
+        request = write.request
+        failure = self.admit(write) if isinstance(request, Create | TryPod) else None
+        if failure is UNANSWERED:
+            self.unanswered.append(write)
+        elif failure:
+            self.engine.record(Outcome(write, failure), self.now)
+        else:
+            self.carry_out(write)
+
+    def carry_out(self, write):
+        self.done[type(write.request)] += 1
+        self.engine.record(self.outcome_of(write), self.now)
+
+    def outcome_of(self, write):
+        match write.request:
+            case Create() | TryPod():
+                return self._create(write)
+            case Delete(launcher, why):
+                assert not self.launchers[launcher.name].requester
+                self.deleted.append((self.launchers[launcher.name], why))
+                self.remove(launcher)
             case Patch(launcher, metadata):
-                labels = dict.fromkeys(launcher.steering_labels, "true")
-                labels |= metadata.get("labels", {})
-                fields = {"steering_labels": tuple(sorted(filter(labels.get, labels)))}
-                for text in metadata.get("annotations", {}).values():
-                    fields["inventory"] = text and decode_inventory(text)
-                self.change(launcher.name, **fields)
-            case _:
-                raise AssertionError(action)
+                return Outcome(write, seen=True, pod=self._patch(launcher, metadata))
+            case MarkStuck(launcher, explanation):
+                pod = self.change(launcher.name, labelled_stuck=bool(explanation))
+                return Outcome(write, seen=True, pod=pod)
+            case Verify(name):
+                return Outcome(write, seen=True, pod=self.launchers.get(name))
+            case PutGroup(existing, members):
+                name, version = existing.name if existing else write.name, next(self._versions)
+                return Outcome(
+                    write, group=self.put(PodGroup(write.key, name, "", version, members))
+                )
+            case DeleteGroup(group):
+                self.remove(group)
+            case ReadColumns():
+                return Outcome(write, columns=("Wanted",))
+            case PatchStatus(kind):
+                status = self.statuses[kind, write.name] = write.body["status"]
+                return Outcome(write, status=status, version=next(self._versions))
+        return Outcome(write)
+
+    def _create(self, write):
+        pod = decode_pod(encoded(write.body, uid=write.name))
+        tolerations = tolerations_of(write.body)
+        admitted = DryRun(DryRunResult.ACCEPTED, "", tolerations, (), pod.requests)
+        if isinstance(write.request, Create):
+            times = dict.fromkeys(("created", "scheduled_at", "ready_since"), self.now)
+            fields = {"models": Models.NONE, "uncontrolled_owner": ""} | times
+            pod = self.put(self.boot(structs.replace(pod, **fields)))
+        return Outcome(write, seen=True, pod=pod, admitted=admitted)
+
+    def _patch(self, launcher, metadata):
+        labels = dict.fromkeys(launcher.steering_labels, "true") | metadata.get("labels", {})
+        fields = {"steering_labels": tuple(sorted(filter(labels.get, labels)))}
+        for text in metadata.get("annotations", {}).values():
+            fields["inventory"] = text and decode_inventory(text)
+        return self.change(launcher.name, **fields)

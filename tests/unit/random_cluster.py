@@ -1,35 +1,37 @@
-"""An engine that is fed seeded random changes, and carries out its own plans on plain records."""
+"""A pool that is fed seeded random changes, with an API server that sometimes says no."""
 
 import random
 from functools import cache
-from itertools import count, product
+from itertools import product
 
 from msgspec import structs
 
-from controller.launcher.hashing import config_hash
+from controller.engine.changes import Availability
+from controller.engine.writes import Failure, FailureKind
 from controller.model.annotations import Amount
 from controller.model.configs import ServerConfig
 from controller.model.names import OURS, Key
 from controller.model.nodes import Taint
 from controller.model.pod_groups import PodGroup, group_name
-from controller.model.pods import Launcher, Models, Requester
-from controller.planning.actions import Create, Delete, PutGroup
-from controller.planning.engine import Engine
-from controller.planning.orders import Failure, FailureKind, Result
+from controller.model.pods import Models, Requester
+from controller.state.cluster import OptionalApi
 from controller.state.options import Options
-from controller.state.revisions import DryRunResult, revise
+from controller.state.refusals import QuotaLack
+from controller.state.revisions import revise
 from tests.unit import builders
-from tests.unit.builders import ACCELERATORS, NOW
+from tests.unit.pool import Pool, identity
 
 NAMESPACES, NODES, CONFIGS = ("ns", "other"), ("n1", "n2", "n3"), ("c", "d")
 KEYS = [Key(*parts) for parts in product(NAMESPACES, NODES, CONFIGS)]
-OPTIONS = Options(ACCELERATORS, demand_grace=30, suspect_grace=60, stuck_starting_threshold=100)
+TIMERS = {"demand_grace": 30, "suspect_grace": 60, "stuck_starting_threshold": 100}
+OPTIONS = Options(**TIMERS)
+NO_GANGS = Availability(OptionalApi.POD_GROUPS, "", "gangs need KAI's PodGroups")
 GPU = "nvidia.com/gpu"
 KINDS = ("node", "policy", "config", "server_config", "pod", "group")
 SIZED = {"resources": {"limits": {"memory": "100Gi"}}}
 REFUSALS = (
     Failure(FailureKind.DENIED, 'admission webhook "w" denied the request', by_admission=True),
-    Failure(FailureKind.DENIED, "exceeded quota: q, requested: pods=1, limited: pods=9"),
+    Failure(FailureKind.DENIED, "exceeded quota: q", quota=QuotaLack(("pods",), 9)),
     Failure(FailureKind.INVALID, "spec: Invalid value"),
 )
 
@@ -39,109 +41,54 @@ def revision_of(namespace, config, image):
     return revise(builders.config(config, image, SIZED, namespace=namespace), None, OPTIONS)
 
 
-class RandomCluster:
+class RandomCluster(Pool):
     def __init__(self, seed):
-        self.random = random.Random(seed)
-        self.objects = {kind: {} for kind in KINDS}
-        self.now = NOW
-        self.versions = count(1)
-        self.engine = Engine(OPTIONS)
-        self.engine.versions = lambda _: (10**9, 10**9)
-        self.engine.apply_groups_problem("other", "gangs need KAI's PodGroups")
-        self.engine.start("", None, self.now)
-        self.plans = {}
-        """As the controller last made them."""
+        super().__init__(**TIMERS)
+        self.random, self.has_gangs = random.Random(seed), seed % 3 > 0
+        self.admit = lambda _: self.pick(*REFUSALS) if self.random.random() < 0.15 else None
+        self.boot = lambda new: structs.replace(new, scheduled_at=None, ready_since=None)
+        self.start()
+
+    def start(self, history=None, *, writing=True):
+        if not self.has_gangs:
+            self.engine.apply(NO_GANGS, self.now)
+        return super().start(history, writing=writing)
 
     def step(self):
-        """Makes one change, and plans the keys that the engine asks for."""
+        """Makes one change or a few writes, and lets the engine plan."""
         self.now += self.pick(0, 0, 1, 20)
-        kind = self.pick(*KINDS, "pod", "node", "policy", *["dry_run", "write", "kubelet"] * 3)
+        kind = self.pick(*KINDS, "pod", "node", "policy", *["write", "write", "kubelet"] * 3)
         if kind in KINDS:
-            name, new = getattr(self, kind)(self.pick("ns", "ns", "ns", "other"))
-            self.settle(self.put(kind, name, None if self.random.random() < 0.15 else new))
+            record = getattr(self, kind)(self.pick("ns", "ns", "ns", "other"))
+            if identity(record) in self.records and (kind == "pod" or self.random.random() < 0.15):
+                self.remove(record)
+            else:
+                self.put(record)
         else:
-            self.settle(getattr(self, kind)())
+            getattr(self, kind)()
+        self.settle(writing=False)
 
-    def settle(self, dirty):
-        due = {key for key, plan in self.plans.items() if (plan.wake_at or 2 * NOW) <= self.now}
-        self.engine.allocate(self.now)
-        dirty = dirty | due | self.engine.take_dirty()
-        for _ in range(50):
-            for key in sorted(dirty):
-                self.plans[key] = self.engine.plan(key, self.now).plan
-            self.engine.allocate(self.now)
-            if not (dirty := self.engine.take_dirty()):
-                self.engine.take_events()
-                return
-        raise AssertionError("planning does not come to rest")
-
-    def put(self, kind, name, new):
-        old = self.objects[kind].pop(name, None)
-        if new:
-            self.objects[kind][name] = new
-        return self.engine.apply(old, new, self.now) if old or new else set()
+    def of_kind(self, kind):
+        return {name[1:]: record for name, record in self.records.items() if name[0] == kind}
 
     def pick(self, *choices):
         return self.random.choice(choices)
 
-    def dry_run(self):
-        engine, dirty = self.engine, set()
-        for config in sorted(engine.cluster.revisions):
-            due_at = engine.admission.due_at(config)
-            if due_at is not None and due_at <= self.now:
-                order = engine.admission.order(config, "dry")
-                result = self._answer(order.key, order.template, "dry")
-                dirty |= engine.record_dry_run(order, result, self.now)
-        return dirty
-
     def write(self):
-        busy = sorted(key for key, plan in self.plans.items() if plan.actions)
-        if not busy:
-            return set()
-        key, engine = self.pick(*busy), self.engine
-        snapshot, plan = engine.plan(key, self.now)
-        action = plan.actions[0] if plan.actions else None
-        if not isinstance(action, Create | Delete | PutGroup):
-            return {key}
-        order = engine.begin(snapshot, action, self.now, lambda _: f"new{next(self.versions)}")
-        if order is None:
-            return {key}
-        if isinstance(action, Delete):
-            assert not self.objects["pod"][key.namespace, action.launcher.name].requester
-            engine.record(order, Result(), self.now)
-            return {key} | self.put("pod", (key.namespace, action.launcher.name), None)
-        if isinstance(action, PutGroup):
-            name = action.existing.name if action.existing else order.name
-            group = PodGroup(key, name, "uid", next(self.versions), action.min_member)
-            engine.record(order, Result(group=group), self.now)
-            return {key} | self.put("group", (key.namespace, name), group)
-        result = self._answer(key, order.template, order.name)
-        engine.record(order, result, self.now)
-        return {key} | self.put("pod", (key.namespace, order.name), result.pod)
+        for write in self.engine.step(self.now, self.pick(1, 3, 9)).writes:
+            self.send(write)
 
     def kubelet(self):
-        launchers = [pod for pod in self.objects["pod"].values() if isinstance(pod, Launcher)]
-        if not launchers:
-            return set()
-        pod = self.pick(*sorted(launchers, key=lambda pod: (pod.ready, pod.name))[:6])
+        if not self.launchers:
+            return
+        pod = self.pick(*sorted(self.launchers.values(), key=lambda x: (x.ready, x.name))[:6])
         changes = self.pick(
             *[{"scheduled_at": self.now, "ready_since": self.now, "unschedulable": ""}] * 6,
             {"ready_since": None, "unready_since": self.now},
             {"ready_since": None, "finished": "Failed"},
             {"ready_since": None, "scheduled_at": None, "unschedulable": "1 Insufficient memory."},
         )
-        new = structs.replace(pod, version=next(self.versions), **changes)
-        return self.put("pod", (pod.namespace, pod.name), new)
-
-    def _answer(self, key, template, name):
-        if self.random.random() < 0.15:
-            return Result(self.pick(*REFUSALS))
-        written = revision_of(key.namespace, key.config, "one").trial
-        hashes = template.hash, config_hash(template.hash, key.node)
-        version = next(self.versions)
-        pod = Launcher(*key, name, name, version, self.now, *hashes, requests=written.requests)
-        admitted = structs.replace(written, verdict=DryRunResult.ACCEPTED)
-        return Result(seen=True, pod=pod, admitted=admitted)
+        self.change(pod.name, **changes)
 
     def node(self, _):
         name = self.pick(*NODES)
@@ -150,9 +97,7 @@ class RandomCluster:
         node = builders.node(name, resources, labels, unschedulable=self.pick(*[False] * 5, True))
         budget = {"memory_budget": Amount(50, percent=True)}
         tainted = {"taints": (Taint("k", effect="NoSchedule"),)}
-        return name, structs.replace(
-            node, **self.pick({}, {}, {}, budget, tainted, {"draining": True})
-        )
+        return structs.replace(node, **self.pick({}, {}, {}, budget, tainted, {"draining": True}))
 
     def policy(self, namespace):
         name, expressions = self.pick("p", "q", "r"), []
@@ -168,7 +113,7 @@ class RandomCluster:
         counts = {config: self.pick(0, 1, 3) for config in named}
         total = {"total": self.pick("2", "5"), "spread-by": "zone"}
         annotations = self.pick({}, {}, {"count-per": GPU}, {"spare": "1"}, total)
-        return (namespace, name), builders.policy(
+        return builders.policy(
             name,
             counts,
             expressions=expressions,
@@ -184,7 +129,7 @@ class RandomCluster:
             {}, {}, {"max-surge": "1"}, {"rollback-window": "30s"}, {"gang": "true"}
         )
         options = {"next-for": self.pick("c", "c", "d")} if name == "next" else options
-        return (namespace, name), builders.config(
+        return builders.config(
             name,
             self.pick("one", "one", "two"),
             container,
@@ -195,20 +140,20 @@ class RandomCluster:
 
     def server_config(self, namespace):
         name = self.pick("m1", "m2")
-        return (namespace, name), ServerConfig(namespace, name, self.pick(*CONFIGS))
+        return ServerConfig(namespace, name, self.pick(*CONFIGS))
 
     def group(self, namespace):
         key = Key(namespace, self.pick(*NODES), self.pick(*CONFIGS))
         name = group_name(key, self.pick("old", "new"))
-        return (namespace, name), PodGroup(key, name, "uid", 1, self.pick(1, 2))
+        return PodGroup(key, name, "uid", 1, self.pick(1, 2))
 
     def pod(self, namespace):
-        name, node = f"pod{self.random.randrange(12)}", self.pick(*NODES)
+        name, node = f"{namespace}{self.random.randrange(12)}", self.pick(*NODES)
         if self.pick(True, False, False):
-            return (namespace, name), Requester(namespace, node, name, name, self.pick("m1", "m2"))
-        config, version = self.pick(*CONFIGS), next(self.versions)
+            return Requester(namespace, node, name, name, self.pick("m1", "m2"))
+        config, version = self.pick(*CONFIGS), next(self._versions)
         revision = revision_of(namespace, config, self.pick("one", "two"))
-        return (namespace, name), builders.launcher(
+        return builders.launcher(
             revision.hash,
             name,
             uid=f"uid{version}",
@@ -216,9 +161,9 @@ class RandomCluster:
             namespace=namespace,
             node=node,
             config=config,
-            requester=self.pick("", "", f"pod{self.random.randrange(12)} name"),
+            requester=self.pick("", "", f"{namespace}{self.random.randrange(12)} name"),
             ready_since=self.pick(self.now, self.now, None),
             terminating=self.pick(*[False] * 5, True),
             models=self.pick(*Models),
-            requests=revision.trial.requests,
+            requests=revision.dry_run.requests,
         )

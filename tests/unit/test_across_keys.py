@@ -3,15 +3,16 @@
 import pytest
 from msgspec import structs
 
+from controller.engine.changes import AssumedDryRun
 from controller.model.annotations import Amount
 from controller.model.names import OURS, Key
 from controller.model.pods import Models
 from controller.planning.actions import Create, Delete
-from controller.planning.engine import Engine
-from controller.state.options import Options
+from controller.state.refusals import quota_lack
 from controller.state.revisions import DryRunResult
 from tests.unit import builders
 from tests.unit.builders import NOW, policy
+from tests.unit.pool import Pool
 
 GPU = "nvidia.com/gpu"
 NODES = [f"n{number}" for number in range(6)]
@@ -27,30 +28,26 @@ def node(name, gpus=8):
     return builders.node(name, {"memory": "32Gi", GPU: gpus})
 
 
-class Scene:
+class Scene(Pool):
+    """It plans, and sends nothing."""
+
     def __init__(self, *records, **options):
-        self.engine, self.now, self._records = Engine(Options(**options)), NOW, {}
-        self.engine.start("", None, NOW)
+        super().__init__(*records, **options)
+        self.start(writing=False)
+        self.apply()
+
+    def apply(self, *records, verdict=DryRunResult.ACCEPTED):
         self.put(*records)
-
-    def put(self, *records, verdict=DryRunResult.ACCEPTED):
-        for record in records:
-            identity = type(record), getattr(record, "meta", record).name
-            self.engine.apply(self._records.get(identity), record, self.now)
-            self._records[identity] = record
-        for ref, revision in list(self.engine.cluster.revisions.items()):
-            self.engine.assume_dry_run(ref, structs.replace(revision.trial, verdict=verdict))
-
-    def launcher(self, node, template_of="c", config="c", **fields):
-        revision = self.engine.cluster.revisions["ns", template_of]
-        given = {"models": Models.SOME, "requests": revision.trial.requests} | fields
-        self.put(builders.launcher(revision.hash, node=node, config=config, **given))
+        for ref, revision in list(self.cluster.revisions.items()):
+            dry_run = structs.replace(revision.dry_run, verdict=verdict)
+            self.engine.apply(AssumedDryRun(ref, dry_run), self.now)
 
     def writes(self):
         """By node: the number of creates, and the reason of each delete."""
+        self.settle(writing=False)
         found = {}
-        for key in sorted(self.engine.cluster.keys()):
-            for action in self.engine.plan(key, self.now).plan.actions:
+        for key in sorted(self.cluster.keys()):
+            for action in self.decision(key.node, key.config).plan.actions:
                 if isinstance(action, Create | Delete):
                     what = action.count if isinstance(action, Create) else action.why.name
                     found.setdefault(key.node, []).append(what)
@@ -61,13 +58,13 @@ class Scene:
 def test_a_template_too_large_for_the_memory_budget_keeps_the_old_launchers(total):
     pool = policy("p", {"c": 2}, annotations=total)
     scene = Scene(node("n1"), config(), pool, idle_memory_budget=Amount(50, percent=True))
-    scene.launcher("n1")
-    scene.launcher("n1")
-    scene.put(config("40Gi"))
+    scene.add_launcher("n1")
+    scene.add_launcher("n1")
+    scene.apply(config("40Gi"))
     assert scene.writes() == {}
-    scene.put(config("10Gi"))
+    scene.apply(config("10Gi"))
     assert scene.writes() == {"n1": [1]}
-    scene.launcher("n1")
+    scene.add_launcher("n1")
     assert len(scene.writes()["n1"]) == 2
 
 
@@ -79,10 +76,10 @@ def test_a_config_neither_takes_nor_yields_the_share_of_one_that_awaits_its_dry_
     pools = (policy(name, {name: 4}, annotations=total) for name in ("c", "late"))
     scene = Scene(node("n1"), config(), *pools, idle_memory_budget=Amount(55, percent=True))
     for _ in range(existing):
-        scene.launcher("n1", models=Models.NONE)
-    scene.engine.apply(None, config(name="late"), NOW)
+        scene.add_launcher("n1", models=Models.NONE)
+    scene.put(config(name="late"))
     assert scene.writes() == writes
-    scene.put()
+    scene.apply()
     *of_c, of_late = scene.writes()["n1"]
     assert (len(of_c), of_late) == (max(existing - 2, 1), 2)
 
@@ -91,64 +88,66 @@ def test_a_config_neither_takes_nor_yields_the_share_of_one_that_awaits_its_dry_
 def test_a_refused_dry_run_lifts_no_pacing(pace, starting):
     scene = Scene(*map(node, NODES), config(**pace), policy("p", {"c": 1}))
     for name in NODES:
-        scene.launcher(name)
-    scene.put(config(image="two", **pace), verdict=DryRunResult.DENIED)
+        scene.add_launcher(name)
+    scene.apply(config(image="two", **pace), verdict=DryRunResult.DENIED)
     assert scene.writes() == {}
-    scene.put()
+    scene.apply()
     assert list(scene.writes().values()) == [[1]] * starting
 
 
 def test_a_dip_of_gpus_under_a_total_keeps_the_launcher_with_sleepers():
     pool = policy("p", {"c": 1}, annotations={"total": "1", "count-per": GPU})
     scene = Scene(node("n1", 1), node("n2", 1), config(), pool)
-    scene.launcher("n1")
+    scene.add_launcher("n1")
     assert scene.writes() == {}
-    scene.put(node("n1", 0))
+    scene.apply(node("n1", 0))
     assert scene.writes() == {"n2": [1]}
-    scene.launcher("n2", ready_since=None, models=Models.UNKNOWN)
-    scene.put(node("n1", 1))
+    scene.add_launcher("n2", ready_since=None, models=Models.UNKNOWN)
+    scene.apply(node("n1", 1))
     scene.now += 100
     assert scene.writes() == {"n2": ["SURPLUS"]}
 
 
 def test_a_bound_replacement_that_never_gets_ready_releases_no_old_launcher():
     scene = Scene(node("n1"), config(), policy("p", {"c": 1}))
-    scene.launcher("n1")
-    scene.put(config(image="bad"))
-    scene.launcher("n1", ready_since=None, requester="uid name")
+    scene.add_launcher("n1")
+    scene.apply(config(image="bad"))
+    scene.add_launcher("n1", ready_since=None, requester="uid name")
     assert scene.writes() == {}
 
 
 def test_only_as_many_nodes_make_room_as_the_quota_holds_replacements():
     scene = Scene(*map(node, NODES), config("2Gi"), policy("p", {"c": 1}))
     for name in NODES:
-        scene.launcher(name)
-    scene.put(config("20Gi"))
-    cluster = scene.engine.cluster
+        scene.add_launcher(name)
+    scene.apply(config("20Gi"))
+    cluster = scene.cluster
     full = "exceeded quota: q, requested: limits.memory=20Gi, limited: limits.memory=45Gi"
     for name in NODES:
-        cluster.history.refused(Key("ns", name, "c"), cluster.revisions["ns", "c"].hash, full, NOW)
+        cluster.history.refused(
+            Key("ns", name, "c"), cluster.revisions["ns", "c"].hash, full, NOW, quota_lack(full)
+        )
     assert list(scene.writes().values()) == [["NO_ROOM"]] * 2
 
 
 def test_a_staged_launcher_that_was_to_free_quota_stays_once_it_is_promoted():
     staged = config(image="two", name="next", next_for="c")
     scene = Scene(node("n1"), config(), staged, policy("p", {"c": 1}))
-    scene.launcher("n1")
-    scene.launcher("n1", template_of="next")
+    scene.add_launcher("n1")
+    scene.add_launcher("n1", template_of="next")
     full = "exceeded quota: q, requested: pods=1, limited: pods=2"
-    scene.engine.allocator.make_room_in_quota(Key("ns", "n2", "c"), full)
+    scene.engine.term.context.allocator.make_room_in_quota(Key("ns", "n2", "c"), quota_lack(full))
     assert scene.writes() == {"n1": ["GAVE_WAY"]}
-    scene.put(config(image="two"))
+    scene.apply(config(image="two"))
     assert scene.writes() == {"n1": ["STALE"]}
 
 
 def test_a_launcher_that_never_finishes_terminating_holds_up_giving_way_only_for_a_while():
     scene = Scene(node("n1"), config("12Gi"), config("16Gi", name="d"), policy("p", {"c": 1}))
-    scene.launcher("n1")
-    scene.launcher("n1", terminating=True)
+    scene.add_launcher("n1")
+    scene.add_launcher("n1", terminating=True)
     pending = {"ready_since": None, "scheduled_at": None, "unschedulable": "Insufficient memory"}
-    scene.launcher("n1", "d", "d", requester="uid name", **pending)
+    scene.add_launcher("n1", "d", requester="uid name", **pending)
     assert scene.writes() == {}
     scene.now += 121
     assert scene.writes() == {"n1": ["GAVE_WAY"]}
@@ -157,8 +156,8 @@ def test_a_launcher_that_never_finishes_terminating_holds_up_giving_way_only_for
 def test_launchers_whose_promotion_was_skipped_by_a_relist_are_old_and_not_abandoned():
     staged = config(image="two", name="next", next_for="c")
     scene = Scene(node("n1"), config(), staged, policy("p", {"c": 1}))
-    scene.launcher("n1", template_of="next")
-    scene.engine.apply(staged, None, NOW)
-    scene.put(config(image="three"))
+    scene.add_launcher("n1", template_of="next")
+    scene.remove(staged)
+    scene.apply(config(image="three"))
     scene.now += 60
     assert scene.writes() == {"n1": [1]}

@@ -1,20 +1,29 @@
 """An event costs what it changes. Work is counted here, never timed."""
 
+from cProfile import Profile
+
 import pytest
 from msgspec import structs
 
+from controller.engine.changes import Changed, Lead
+from controller.engine.reconcilers import launchers
+from controller.model.annotations import Amount
 from controller.model.names import HOSTNAME, Key
 from controller.model.pods import Requester
-from controller.planning import engine as engine_module
-from controller.planning.engine import Engine
-from controller.state.options import Options
-from controller.state.revisions import DryRun, DryRunResult
-from tests.unit.builders import ACCELERATORS, NOW, config, launcher, node, policy
+from controller.planning.actions import Create
+from tests.unit.builders import NOW, config, launcher, node, policy
+from tests.unit.pool import ALL_LISTED, Pool
+
+
+def dirtied_by(engine, old, new):
+    before = engine.term.keys_dirtied
+    engine.apply(Changed(old, new), NOW)
+    return engine.term.keys_dirtied - before
 
 
 class Counted:
     def __init__(self, nodes):
-        self.engine = Engine(Options(ACCELERATORS))
+        self.engine = Pool().start().engine
         self.cluster = self.engine.cluster
         self.cost(None, config())
         for number in range(20):
@@ -27,8 +36,7 @@ class Counted:
     def cost(self, old, new):
         """Keys dirtied and selectors evaluated."""
         before = self.cluster.types.evaluations
-        dirty = self.engine.apply(old, new, NOW)
-        return len(dirty), self.cluster.types.evaluations - before
+        return dirtied_by(self.engine, old, new), self.cluster.types.evaluations - before
 
 
 @pytest.fixture(params=[50, 2000])
@@ -37,9 +45,11 @@ def counted(request):
 
 
 def engine_with(*records, **options):
-    engine = Engine(Options(ACCELERATORS, **options))
-    dirty = [engine.apply(None, record, NOW) for record in records]
-    return engine, set().union(*dirty)
+    """Also returns the keys that the records made dirty."""
+    engine = Pool(**options).start().engine
+    for record in records:
+        engine.apply(Changed(None, record), NOW)
+    return engine, {scope for scope in engine.term.scheduler.dirty if isinstance(scope, Key)}
 
 
 def test_selectors_run_once_for_each_node_type_that_they_may_match(counted):
@@ -105,7 +115,7 @@ def test_one_more_policy_that_excludes_a_hostname_costs_about_its_matches():
         config(), *(node(f"n{n}") for n in range(100)), *map(excluding, range(98))
     )
     before = engine.cluster.types.evaluations
-    assert len(engine.apply(None, excluding(98), NOW)) == 99
+    assert dirtied_by(engine, None, excluding(98)) == 99
     assert engine.cluster.types.evaluations - before == 98 + 100
 
 
@@ -128,18 +138,44 @@ def test_the_newest_policy_of_the_largest_namespace_is_refused_before_it_makes_k
     assert engine.cluster.types.refused == {("ns", "newer")}
     assert "--max-keys" in engine.cluster.policy_errors(("ns", "newer"))[0]
     assert len(dirty) == len(engine.cluster.keys()) == 30
-    assert {key.config for key in engine.apply(older, None, NOW)} == {"a", "b", "c"}
+    assert dirtied_by(engine, older, None) == 30
     assert len(engine.cluster.keys()) == 20
 
 
 def test_a_write_uses_the_plan_that_found_it_unless_anything_changed(monkeypatch):
-    engine, (key,) = engine_with(config(), node(), policy("p", {"c": 1}))
-    engine.start("", None, NOW)
-    engine.assume_dry_run(key.config_ref, DryRun(DryRunResult.ACCEPTED))
-    real_plan, plans = engine_module.plan, []
-    monkeypatch.setattr(engine_module, "plan", lambda *given: plans.append(1) or real_plan(*given))
-    assert engine.plan(key, NOW) is engine.plan(key, NOW)
+    pool = Pool(config(), node()).start()
+    real_plan, plans = launchers.plan, []
+    monkeypatch.setattr(launchers, "plan", lambda *given: plans.append(1) or real_plan(*given))
+    pool.set_policy(1)
+    (write,) = (each for each in pool.engine.step(NOW).writes if each.request == Create(1))
     assert len(plans) == 1
-    assert engine.plan(key, NOW).plan.actions
-    engine.apply(None, launcher(engine.cluster.revisions["ns", "c"].hash), NOW)
-    assert not engine.plan(key, NOW).plan.actions
+    pool.send(write)
+
+    pool.set_policy(2)
+    pool.settle(writing=False)
+    assert pool.decision("n1").plan.actions == (Create(1),)
+    pool.add_launcher("n1")
+    pool.settle()
+    assert pool.done[Create] == 1
+
+
+def test_a_step_does_a_bounded_slice_of_a_large_fleet():
+    def longest_step(nodes):
+        sized = config(container={"resources": {"limits": {"memory": "4Gi"}}})
+        total = policy("p", {"c": 2}, annotations={"total": str(nodes)})
+        budget = Amount(50, percent=True)
+        pool = Pool(sized, total, idle_memory_budget=budget, steer_devices=True).start()
+        for number in range(nodes):
+            pool.set_node(f"n{number}", gpus=2)
+        pool.settle()
+        history, calls = pool.history(), []
+        pool.crash()
+        pool.engine.apply(ALL_LISTED, NOW)
+        pool.engine.apply(Lead({"": history}), NOW)
+        while not pool.engine.term.planned:
+            with Profile() as profile:
+                pool.engine.step(NOW, most_writes=0)
+            calls.append(sum(entry.callcount for entry in profile.getstats()))
+        return max(calls)
+
+    assert longest_step(2000) < 1.5 * longest_step(500)

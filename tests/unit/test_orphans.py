@@ -3,13 +3,16 @@
 import pytest
 from msgspec import structs
 
+from controller.engine.changes import Changed, Rewound
+from controller.engine.driver import run_until_idle
+from controller.engine.engine import Engine
+from controller.engine.writes import Outcome
 from controller.model import names
 from controller.model.pods import Orphan, decode_watched_pod
-from controller.planning.actions import DeleteReason
-from controller.planning.engine import Engine
-from controller.planning.orders import Result
+from controller.planning.actions import Delete, DeleteReason
 from controller.state.options import Options
 from tests.unit.builders import NOW, encoded
+from tests.unit.pool import Pool
 
 IDENTITY = {names.COMPONENT: names.LAUNCHER, names.CONFIG_NAME: "c", names.NODE_NAME: "n1"}
 
@@ -45,24 +48,27 @@ def test_only_an_unbound_pod_that_we_sent_with_the_label_is_an_orphan(difference
 
 
 def test_an_orphan_is_deleted_once_and_again_if_a_restore_undoes_that_unseen():
-    engine, orphan = Engine(Options()), stripped()
-    engine.apply(None, orphan, NOW)
-    (key,) = engine.start("", None, NOW)
-    snapshot, plan = engine.plan(key, NOW)
-    (delete,) = plan.actions
-    assert (delete.launcher, delete.why) == (orphan.pod, DeleteReason.ORPHANED)
-    engine.record(engine.begin(snapshot, delete, NOW, None), Result(), NOW)
-    assert engine.plan(key, NOW).plan.actions == ()
+    engine, orphan = Pool().start().engine, stripped()
+    engine.apply(Changed(None, orphan), NOW)
 
-    assert engine.rewound() == {key}
-    assert engine.plan(key, NOW).plan.actions == (delete,)
-    assert engine.apply(orphan, None, NOW) == {key}
-    assert (engine.rewound(), engine.cluster.history.orphans) == (set(), {})
+    def deletes():
+        sent = []
+        run_until_idle(
+            engine, NOW, lambda x: (sent.append(x.request), engine.record(Outcome(x), NOW))
+        )
+        return sent
+
+    assert deletes() == [Delete(orphan.pod, DeleteReason.ORPHANED)]
+    engine.apply(Rewound(), NOW)
+    assert deletes() == [Delete(orphan.pod, DeleteReason.ORPHANED)]
+    engine.apply(Changed(orphan, None), NOW)
+    engine.apply(Rewound(), NOW)
+    assert (deletes(), engine.cluster.history.orphans) == ([], {})
 
 
 def test_an_orphan_that_gets_scheduled_is_deleted_under_one_key():
     engine, before = Engine(Options()), stripped()
     after = Orphan(structs.replace(before.pod, node="n1", version=8))
-    engine.apply(None, before, NOW)
-    engine.apply(before, after, NOW)
+    engine.apply(Changed(None, before), NOW)
+    engine.apply(Changed(before, after), NOW)
     assert engine.cluster.history.orphans == {after.pod.key: (after.pod,)}

@@ -20,15 +20,15 @@ from controller.state.graces import Grace, GraceKind
 from controller.state.history import FailureBackoff, History
 from controller.state.occupancy import Demand
 from controller.state.options import Options
-from controller.state.refusals import Refusal
+from controller.state.refusals import Refusal, quota_lack
 from controller.state.revisions import DryRun, DryRunResult, Revision, revise
 from tests.unit.builders import NOW, config, launcher, node
 
 KEY, OPTIONS = Key("ns", "n1", "c"), Options()
-REVISION = structs.replace(revise(config(), None, OPTIONS), trial=DryRun(DryRunResult.ACCEPTED))
+REVISION = structs.replace(revise(config(), None, OPTIONS), dry_run=DryRun(DryRunResult.ACCEPTED))
 GANGED = structs.replace(
     revise(config(annotations={GANG: "true"}, schedulerName="kai-scheduler"), None, OPTIONS),
-    trial=DryRun(DryRunResult.ACCEPTED),
+    dry_run=DryRun(DryRunResult.ACCEPTED),
 )
 GROUP = group_name(KEY, GANGED.template.gang.fingerprint)
 NEW = REVISION.template.hash
@@ -36,7 +36,7 @@ PENDING = {"scheduled_at": None, "ready_since": None}
 
 
 def snapshot(count, *launchers, **fields):
-    given = {"node": node(), "revision": REVISION, "asks": (DesiredCount("p", count),)} | fields
+    given = {"node": node(), "revision": REVISION, "desired": (DesiredCount("p", count),)} | fields
     return Snapshot(KEY, launchers=launchers, **given)
 
 
@@ -53,7 +53,7 @@ def created(outcome):
 
 
 @pytest.mark.parametrize(
-    ("asks", "demand", "wanted"),
+    ("desired", "demand", "wanted"),
     [
         ((), 2, 2),
         ((DesiredCount("p", 3), DesiredCount("q", 1)), 2, 3),
@@ -61,8 +61,8 @@ def created(outcome):
         ((DesiredCount("p", 3), DesiredCount("q", 0, spare=2)), 2, 4),
     ],
 )
-def test_wanted_is_the_larger_of_policy_and_demand(asks, demand, wanted):
-    assert created(planned(0, asks=asks, demand=Demand(demand, demand))) == wanted
+def test_wanted_is_the_larger_of_policy_and_demand(desired, demand, wanted):
+    assert created(planned(0, desired=desired, demand=Demand(demand, demand))) == wanted
 
 
 def test_only_bound_launchers_and_idle_current_ones_count():
@@ -126,7 +126,7 @@ def sized(gibibytes):
 )
 def test_old_launchers_give_way_only_to_a_pod_that_fits_the_whole_quota(message, gone):
     old = launcher("old", "a", requests=sized(60))
-    outcome = planned(1, old, refusal=Refusal(NEW, message, 1, NOW + 5))
+    outcome = planned(1, old, refusal=Refusal(NEW, message, 1, NOW + 5, quota=quota_lack(message)))
     assert (deleted(outcome), created(outcome), outcome.wake_at) == (gone, 0, NOW + 5)
 
 
@@ -170,8 +170,8 @@ def test_beside_a_stuck_launcher_that_a_requester_waits_on_another_is_created_fi
 
 
 def test_a_fixed_template_does_not_inherit_the_backoff():
-    outcome = planned(1, streak=FailureBackoff("broken", 11, NOW, NOW + 300))
-    assert (created(outcome), outcome.streak_over) == (1, True)
+    outcome = planned(1, backoff=FailureBackoff("broken", 11, NOW, NOW + 300))
+    assert (created(outcome), outcome.backoff_over) == (1, True)
 
 
 def test_one_failed_probe_does_not_get_an_old_launcher_replaced():
@@ -204,14 +204,14 @@ def test_a_nodes_grace_keeps_only_launchers_that_have_been_ready():
 )
 def test_taints_are_matched_as_the_scheduler_does(toleration, effect, creates):
     revision = structs.replace(
-        REVISION, trial=DryRun(DryRunResult.ACCEPTED, tolerations=(toleration,))
+        REVISION, dry_run=DryRun(DryRunResult.ACCEPTED, tolerations=(toleration,))
     )
     tainted = node(taints=[{"key": "k", "value": "10", "effect": effect}])
     assert created(planned(1, node=tainted, revision=revision)) == creates
 
 
 def test_a_doubt_about_a_delete_is_settled_before_anything_else():
-    assert planned(3, questions=(PendingCheck("x", NOW + 5, urgent=True),)).actions == (
+    assert planned(3, pending_checks=(PendingCheck("x", NOW + 5, urgent=True),)).actions == (
         Verify("x"),
     )
 
@@ -231,7 +231,7 @@ def test_one_eviction_of_many_launchers_is_one_failure():
     for _ in range(8):
         history.failed(launcher(NEW), NOW)
         history.created(KEY, launcher(NEW).name)
-    assert created(plan(snapshot(8, streak=history.backoffs[KEY]), NOW, OPTIONS)) == 8
+    assert created(plan(snapshot(8, backoff=history.backoffs[KEY]), NOW, OPTIONS)) == 8
 
 
 def test_a_long_ready_sibling_does_not_cancel_the_delay():
@@ -239,10 +239,10 @@ def test_a_long_ready_sibling_does_not_cancel_the_delay():
     for name in "ab":
         history.created(KEY, name)
         history.failed(launcher(NEW, name), NOW)
-    state = snapshot(2, launcher(NEW, ready_since=0), streak=history.backoffs[KEY])
+    state = snapshot(2, launcher(NEW, ready_since=0), backoff=history.backoffs[KEY])
     outcome = plan(state, NOW, OPTIONS)
     assert (created(outcome), [each.code for each in outcome.reasons]) == (0, [ReasonCode.BACKOFF])
-    assert plan(state, NOW + 60, OPTIONS).streak_over
+    assert plan(state, NOW + 60, OPTIONS).backoff_over
 
 
 def test_a_gang_is_sized_before_its_members_and_drops_to_one_when_any_is_placed():

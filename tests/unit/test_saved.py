@@ -6,15 +6,16 @@ import json
 
 import pytest
 
+from controller.engine.changes import Lead
 from controller.model.annotations import Amount
 from controller.model.fields import InvalidError
 from controller.model.names import Key
-from controller.planning.engine import Engine
 from controller.state import saved
 from controller.state.graces import GraceKind
 from controller.state.history import FailureBackoff
 from controller.state.options import Options
 from tests.unit.builders import NOW, config, launcher, node, policy
+from tests.unit.pool import ALL_LISTED, Pool
 
 GPU = "nvidia.com/gpu"
 
@@ -24,24 +25,18 @@ def noise(number):
 
 
 def in_grace(names):
-    """Returns an engine that saw every node lose its GPUs, and one that only lists them."""
-    leader, reader = Engine(Options()), Engine(Options())
-    for engine in (leader, reader):
-        for record in (config(), policy("p", {"c": 2}, ranges={GPU: {"min": 1}})):
-            engine.apply(None, record, NOW)
-    for number, name in enumerate(names):
-        before, after, pod = node(name, {GPU: 8}), node(name, {GPU: 0}), launcher("x", node=name)
-        for old, new in ((None, before), (None, pod), (before, after)):
-            leader.apply(old, new, NOW + number / 997)
-        for record in (after, pod):
-            reader.apply(None, record, NOW)
-    return leader, reader
+    """Returns a pool whose engine saw every node lose its GPUs."""
+    pool = Pool(config(), policy("p", {"c": 2}, ranges={GPU: {"min": 1}}))
+    for name in names:
+        pool.now += 1 / 997
+        pool.put(node(name, {GPU: 8}), launcher("x", node=name), node(name, {GPU: 0}))
+    return pool
 
 
 def test_a_grace_on_each_of_5000_nodes_fits_and_backoffs_are_dropped_before_it():
     names = [f"{noise(n)[:40]}.{noise(-n)[:20]}.compute.internal" for n in range(5000)]
-    leader, reader = in_grace(names)
-    assert saved.encode(saved.capture(leader.cluster, ("",), NOW))[1] is False
+    leader = in_grace(names)
+    assert saved.encode(saved.capture(leader.cluster, NOW))[1] is False
 
     for number, name in enumerate(names):
         replacements = frozenset(noise(number * 10 + each) for each in range(6))
@@ -49,19 +44,28 @@ def test_a_grace_on_each_of_5000_nodes_fits_and_backoffs_are_dropped_before_it()
         leader.cluster.history.backoffs[Key("ns", name, "c")] = backoff
     quiet = Key("quiet", names[0], "c")
     leader.cluster.history.backoffs[quiet] = backoff
-    packed, dropped = saved.encode(saved.capture(leader.cluster, ("",), NOW))
+    packed, dropped = saved.encode(saved.capture(leader.cluster, NOW))
     assert dropped
     assert len(packed) < 2**20
-    reader.start("", saved.decode(packed), NOW)
-    assert list(reader.cluster.history.backoffs) == [quiet]
-    graces = [reader.snapshot(Key("ns", name, "c")).graces for name in names]
+    leader.crash()
+    leader.engine.apply(ALL_LISTED, NOW)
+    leader.engine.apply(Lead({"": saved.decode(packed)}), NOW)
+    assert list(leader.cluster.history.backoffs) == [quiet]
+    graces = [leader.cluster.history.graces.of(Key("ns", name, "c"), 0) for name in names]
     assert {(grace.cause, grace.count) for (grace,) in graces} == {(GraceKind.NODE, 2)}
 
 
-def test_the_same_state_gives_the_same_bytes_and_they_carry_a_version():
-    first, second = (saved.capture(in_grace(["a", "b"])[0].cluster, ("",), NOW) for _ in range(2))
-    assert saved.encode(first) == saved.encode(second)
-    assert json.loads(gzip.decompress(saved.encode(first)[0]))["version"] == 1
+def test_the_same_state_gives_the_same_bytes_in_any_order_and_at_any_time(monkeypatch):
+    def packed(names):
+        pool = Pool(*map(config, names), policy("p", dict.fromkeys(names, 1)))
+        pool.put(*(each for name in names for each in (node(name), launcher("x", node=name))))
+        pool.remove(policy("p", {}))
+        return saved.encode(saved.capture(pool.cluster, NOW))[0]
+
+    first = packed("abc")
+    monkeypatch.setattr("time.time", lambda: 1e9)
+    assert packed("cba") == first
+    assert json.loads(gzip.decompress(first))["version"] == 1
 
 
 @pytest.mark.parametrize("packed", [b"", b"not gzip", gzip.compress(b'{"version": 2}', mtime=0)])

@@ -1,6 +1,7 @@
 """Flags, variables and where credentials come from."""
 
-import click
+import re
+
 import pytest
 from click.testing import CliRunner
 
@@ -9,6 +10,7 @@ from controller.cli.commands.plan import plan
 from controller.cli.commands.rollout import rollout
 from controller.cli.commands.run import ALL_FLAGS, run
 from controller.cli.main import main
+from tests.support.reference import ROOT
 
 
 def parsed(*arguments, command=run):
@@ -95,5 +97,7 @@ def test_settings_that_cannot_work_are_refused(arguments, message):
 
 def test_help_lists_every_command_and_flag():
     text = CliRunner().invoke(main, ["--help"]).stdout
-    assert all(f"--{flag.name}" in text for flag in ALL_FLAGS)
-    assert all(f"  {name} " in text for name in main.list_commands(click.Context(main)))
+    commands, _, flags = text.partition("Commands:")[2].partition("Options of run:")
+    assert set(re.findall(r"^  (?:-\w, )?--([-\w]+)", flags, re.M)) == {x.name for x in ALL_FLAGS}
+    modules = {path.stem for path in (ROOT / "controller/cli/commands").glob("[a-z]*.py")}
+    assert set(re.findall(r"^  (\w+) ", commands, re.M)) == modules | {"demo"}

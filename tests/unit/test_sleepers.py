@@ -18,7 +18,6 @@ from controller.model.instances import (
     encode_inventory,
 )
 from controller.planning.actions import Patch
-from controller.reporting.starts import Starts
 from controller.sandbox import objects
 from controller.sandbox.instances import signature
 from controller.sandbox.objects import gpu_uuid
@@ -91,7 +90,7 @@ def test_a_forged_last_use_cannot_lie_in_the_future():
     visit(pool, launcher := pool.on("n0")[0], "a")
     (saved,) = pool.launchers[launcher].inventory
     pool.change(launcher, inventory=(structs.replace(saved, last_used=2**35),))
-    assert list(pool.engine.cluster.inventory.last_used.values()) == [pool.now]
+    assert list(pool.cluster.inventory.last_used.values()) == [pool.now]
 
 
 def test_the_last_use_is_known_whichever_kind_is_listed_first():
@@ -99,14 +98,14 @@ def test_the_last_use_is_known_whichever_kind_is_listed_first():
     visit(pool, pool.on("n0")[0], "a")
     pool.records = dict(reversed(pool.records.items()))
     pool.restart()
-    assert list(pool.engine.cluster.inventory.last_used.values()) == [pool.now]
+    assert list(pool.cluster.inventory.last_used.values()) == [pool.now]
 
 
 def test_a_sleeper_counts_for_every_server_config_of_its_model():
     pool = steered()
     visit(pool, launcher := pool.on("n0")[0], "a")
     pool.set_model("twin", "--model a")
-    pool.put(("model", "a"), None)
+    pool.remove(pool.set_model("a"))
     pool.settle()
     assert pool.launchers[launcher].steering_labels == (names.asleep_label("twin"), names.WARM)
 
@@ -153,23 +152,22 @@ def test_only_plain_uuids_of_the_nodes_own_slices_are_offered():
     pool, quoting = steered(nodes=2), 'x"] || true || ["'
     item = objects.resource_slice("n0", 2)
     item["spec"]["devices"][1]["attributes"]["uuid"]["string"] = quoting
-    pool.put(("slice", "n0"), decode_slice(encoded(item)))
+    pool.put(decode_slice(encoded(item)))
     for launcher, gpu in zip(pool.on("n0"), (quoting, gpu_uuid("n1", 0)), strict=True):
         pool.request("r", "n0", "a")
         pool.bind(launcher, "r", gpu)
         pool.sign(launcher, [instance_id("a", gpu)])
         pool.unbind(launcher)
     pool.settle()
-    offers = pool.engine.allocator.devices
+    offers = pool.engine.term.context.allocator.devices
     assert offers.expression(("ns", "a")) == "false"
     plain = [gpu_uuid("n0", 0), gpu_uuid("n1", 1), gpu_uuid("n1", 0)]
     assert offers.expression(None) == selecting(plain)
 
 
 def counting(pool):
-    starts, apply = Starts(pool.engine.cluster), pool.engine.apply
-    pool.engine.apply = lambda *change: starts.observe(*change) or apply(*change)
-    return starts
+    pool.engine.term.starts.counts.clear()
+    return pool.engine.term.starts
 
 
 ELSEWHERE = {
@@ -221,6 +219,19 @@ def test_an_unbind_costs_the_same_in_any_fleet():
         for number in range(nodes):
             visit(pool, pool.on(f"n{number}")[0], "a")
         serve(pool, launcher := pool.on("n0")[0], "b")
-        return pool.calls_for(lambda: pool.unbind(launcher))
+        calls = pool.calls_for(lambda: pool.unbind(launcher))
+        assert names.asleep_label("b") in pool.launchers[launcher].steering_labels
+        offers = pool.engine.term.context.allocator.devices
+        assert gpu_uuid("n0", 0) in offers.expression(("ns", "b"))
+        return calls
 
     assert cost(100) <= cost(5) * 1.05
+
+
+def test_a_launcher_with_another_nodes_hash_is_not_warm():
+    pool = steered()
+    visit(pool, launcher := pool.on("n0")[0], "a")
+    pool.boot = lambda new: structs.replace(new, ready_since=None)
+    pool.change(launcher, config_hash="of another node")
+    pool.settle()
+    assert pool.launchers[launcher].steering_labels == ()

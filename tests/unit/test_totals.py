@@ -106,6 +106,8 @@ def test_a_total_is_spread_over_what_memory_budgets_leave():
 def test_a_node_that_joins_costs_the_same_in_any_fleet(per_node):
     def cost(nodes):
         pool = pool_of({f"n{number}": "x" for number in range(nodes)}, 1, int(nodes * per_node))
-        return pool.calls_for(lambda: pool.set_node("new", {ZONE: "x"}))
+        calls = pool.calls_for(lambda: pool.set_node("new", {ZONE: "x"}))
+        assert len(pool.on("new")) == (per_node > 1)
+        return calls
 
     assert cost(200) <= cost(6) * 1.05

@@ -101,9 +101,11 @@ async def _follow(
                 started = time.monotonic()
                 await inspector.reread_leader()
                 await inspector.start()
+                if not inspector.is_whole():
+                    continue
                 if live not in inspector.cluster.revisions:
                     report = report | {"phase": "Halted", "problems": ["the config was deleted"]}
-                elif inspector.caches.usable(live[0]):
+                else:
                     earlier, report = report, _unless_abandoned(first, _report(inspector, live))
                     if report != earlier:
                         on_change(report)
@@ -125,7 +127,7 @@ def _unless_abandoned(first: Json, report: Json) -> Json:
 
 def _report(inspector: Inspector, live: Ref) -> Json:
     cluster, decisions = inspector.cluster, inspector.decide()
-    state = state_of(cluster, live, inspector.totals)
+    state = state_of(cluster, live, inspector.counts)
     return {
         "namespace": live[0],
         "config": live[1],

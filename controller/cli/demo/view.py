@@ -55,7 +55,7 @@ class View:
         for name, resources in FLEET.items():
             key = Key(NAMESPACE, name, CONFIG)
             hardware = next((f"{r}: {n}" for r, n in resources.items()), "no GPU")
-            policy = max((ask.count for ask in self.fleet.asks(key)), default=0)
+            policy = max((ask.count for ask in self.fleet.desired(key)), default=0)
             states = sorted(map(self._state, self._launchers(name)), key=list(_MARKS).index)
             marks = Text(" ").join(Text(*_MARKS[state]) for state in states)
             rows.append(

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from controller.cli.errors import BadInput
 from controller.cli.files.manifests import CONFIG, POLICY, SERVER_CONFIG, Manifest
 from controller.cli.inspector import Inspector
+from controller.engine.changes import Changed, Record
 from controller.model.fields import show
 from controller.model.names import API_VERSION, Key, Ref
 from controller.model.pods import Launcher
-from controller.planning.engine import Record
 from controller.runtime.kinds import CONFIGS, POLICIES, SERVER_CONFIGS
 
 _SPELLINGS = {
@@ -73,7 +73,7 @@ def collected(inspector: Inspector, deletion: Deletion) -> list[Launcher]:
 def delete(inspector: Inspector, deletion: Deletion) -> None:
     record = _live(inspector, deletion.kind)[deletion.namespace, deletion.name]
     for each in (record, *collected(inspector, deletion)):
-        inspector.engine.apply(each, None, inspector.clock.now())
+        inspector.apply(Changed(each, None))
 
 
 def _live(inspector: Inspector, kind: str) -> Mapping[Ref, Record]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from controller.cli.errors import BadInput
 from controller.cli.files.manifests import CONFIG, POLICY, Manifest, blaming
 from controller.cli.inspector import Inspector
+from controller.engine.changes import AssumedDryRun, Changed
 from controller.launcher.template import tolerations_of
 from controller.model.configs import Config, decode_config, decode_server_config
 from controller.model.fields import InvalidError
@@ -34,7 +35,7 @@ def check(manifest: Manifest, options: Options) -> None:
 
 
 def apply(inspector: Inspector, manifest: Manifest) -> None:
-    cluster, now = inspector.cluster, inspector.clock.now()
+    cluster = inspector.cluster
     manifest = replace(manifest, namespace=manifest.namespace or inspector.home)
     ref = (manifest.namespace, manifest.name)
     if inspector.namespaces != ALL_NAMESPACES and manifest.namespace not in inspector.namespaces:
@@ -44,23 +45,21 @@ def apply(inspector: Inspector, manifest: Manifest) -> None:
         )
     if manifest.kind == POLICY:
         old_policy = cluster.policies.get(ref)
-        inspector.engine.apply(
-            old_policy, _policy(_over(old_policy, manifest), cluster.options), now
-        )
+        inspector.apply(Changed(old_policy, _policy(_over(old_policy, manifest), cluster.options)))
     elif manifest.kind == CONFIG:
         old_config = cluster.configs.get(ref)
         stored = replace(_over(old_config, manifest), spec=manifest.stored_spec())
         before = dict(cluster.revisions)
-        inspector.engine.apply(old_config, decode_config(stored.encoded()), now)
+        inspector.apply(Changed(old_config, decode_config(stored.encoded())))
         for config, revision in list(cluster.revisions.items()):
             if revision.untried:
-                written = revision.trial
+                written = revision.dry_run
                 added = _added_by_admission(before.get(cluster.templates.live_of(config)))
                 tolerations = (*written.tolerations, *added)
                 accepted = DryRun(DryRunResult.ACCEPTED, "", tolerations, (), written.requests)
-                inspector.engine.assume_dry_run(config, accepted)
+                inspector.apply(AssumedDryRun(config, accepted))
     else:
-        inspector.engine.apply(None, decode_server_config(manifest.encoded()), now)
+        inspector.apply(Changed(None, decode_server_config(manifest.encoded())))
 
 
 def _added_by_admission(live: Revision | None) -> list[Toleration]:
@@ -68,7 +67,7 @@ def _added_by_admission(live: Revision | None) -> list[Toleration]:
     if live is None or live.template is None:
         return []
     written = tolerations_of(live.template.pod)
-    return [each for each in live.trial.tolerations if each not in written]
+    return [each for each in live.dry_run.tolerations if each not in written]
 
 
 def _policy(manifest: Manifest, options: Options) -> Policy:

@@ -18,9 +18,8 @@ from controller.model.names import Key
 from controller.model.pods import Launcher, Models
 from controller.model.quantity import UNIT
 from controller.planning.actions import Delete, is_staging
-from controller.planning.engine import Decision
 from controller.planning.plan import plan
-from controller.planning.plans import Plan, ReasonCode
+from controller.planning.plans import Decision, Plan, ReasonCode
 from controller.planning.snapshots import Snapshot
 from controller.state.cluster import Cluster
 
@@ -157,10 +156,10 @@ def _creates(cluster: Cluster, decision: Decision, now: float) -> tuple[Json, in
         freed = structs.replace(snapshot, rollout_denial="", staging=staging)
         unpaced = plan(freed, now, cluster.options)
     current = _missing(unpaced)
-    staged = 0 if unpaced.tally.staged.problem else unpaced.tally.staged.missing
+    staged = 0 if unpaced.counts.staged.problem else unpaced.counts.staged.missing
     later = current - _missing(first) + (0 if any(map(is_staging, first.actions)) else staged)
-    memory = current * memory_of(snapshot.revision.trial.requests) if snapshot.revision else 0
-    memory += staged * memory_of(staging.revision.trial.requests) if staging else 0
+    memory = current * memory_of(snapshot.revision.dry_run.requests) if snapshot.revision else 0
+    memory += staged * memory_of(staging.revision.dry_run.requests) if staging else 0
     why = (denial or "current launchers go first") if later else None
     counts = (current + staged, later, staged, why)
     return dict(zip(_NO_CREATES, counts, strict=True)), memory
@@ -188,7 +187,7 @@ def _obstacles(inspector: Inspector) -> list[str]:
     nodes = defaultdict(list)
     for key, (_, outcome) in inspector.decisions.items():
         texts = [reason.text for reason in outcome.reasons if reason.code in _OBSTACLES]
-        if problem := outcome.tally.staged.problem:
+        if problem := outcome.counts.staged.problem:
             texts.append(f"staging is held: {problem}")
         for text in texts:
             nodes[inspector.title(key.namespace, key.config), text].append(key.node)
@@ -197,7 +196,7 @@ def _obstacles(inspector: Inspector) -> list[str]:
 
 def _counts(inspector: Inspector) -> Iterator[tuple[Key, int]]:
     for key, (snapshot, outcome) in inspector.decisions.items():
-        tally = outcome.tally
-        yield key, max(tally.wanted - tally.blocked, tally.bound)
+        counts = outcome.counts
+        yield key, max(counts.wanted - counts.blocked, counts.bound)
         if snapshot.staging:
-            yield key._replace(config=snapshot.staging.config), tally.staged.wanted
+            yield key._replace(config=snapshot.staging.config), counts.staged.wanted

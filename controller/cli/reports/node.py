@@ -54,12 +54,12 @@ def account(inspector: Inspector, key: Key) -> Json:
     return {
         "namespace": key.namespace,
         "config": key.config,
-        "policy": max((ask.count for ask in snapshot.asks), default=0),
-        "demand": outcome.tally.demand,
-        "waiting": outcome.tally.waiting,
-        "wanted": outcome.tally.wanted,
-        "ready": outcome.tally.ready,
-        "bound": outcome.tally.bound,
+        "policy": max((ask.count for ask in snapshot.desired), default=0),
+        "demand": outcome.counts.demand,
+        "waiting": outcome.counts.waiting,
+        "wanted": outcome.counts.wanted,
+        "ready": outcome.counts.ready,
+        "bound": outcome.counts.bound,
         "reasons": [{"reason": each.code, "message": each.text} for each in outcome.reasons],
         "launchers": [
             {
@@ -99,22 +99,26 @@ def _asked(
     inspector: Inspector, policy: Policy, rule: Rule, node: Node
 ) -> tuple[dict[str, int], str]:
     namespace, name = policy.meta.ref
-    asks = rule.asks(name, node) or {}
-    missing = [config for config in asks if (namespace, config) not in inspector.cluster.configs]
+    desired = rule.desired_on(name, node) or {}
+    missing = [config for config in desired if (namespace, config) not in inspector.cluster.configs]
     if rule.total is not None:
-        for config in asks.keys() - missing:
-            shares = inspector.engine.allocator.shares.asks(Key(namespace, node.name, config))
-            asks[config] = next((each for each in shares if each.policy == name), asks[config])
+        for config in desired.keys() - missing:
+            shares = inspector.term.context.allocator.shares.desired(
+                Key(namespace, node.name, config)
+            )
+            desired[config] = next(
+                (each for each in shares if each.policy == name), desired[config]
+            )
     listed = ", ".join(
         f"{ask.count} of {config}{' (clamped)' if ask.clamped else ''}"
-        for config, ask in asks.items()
+        for config, ask in desired.items()
     )
     why = f"asks for {listed or 'nothing'}"
     why += "" if rule.total is None else f", as the node's share of a total of {rule.total}"
     why += f", counted per {rule.count_per}" if rule.count_per else ""
     why += f", and {rule.spare} more than demand" if rule.spare else ""
     texts = (why, *map(config_missing, missing[:_MOST_MISSING_CONFIGS]))
-    return {config: ask.count for config, ask in asks.items()}, "; ".join(texts)
+    return {config: ask.count for config, ask in desired.items()}, "; ".join(texts)
 
 
 def _state(launcher: Launcher) -> str:

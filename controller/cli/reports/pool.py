@@ -8,8 +8,8 @@ from controller.cli.reports.pod import describe_wait
 from controller.cli.warnings import general_warnings, steering_warnings
 from controller.model.fields import Json
 from controller.planning.plans import ReasonCode
+from controller.reporting.counts import Counts
 from controller.reporting.rollouts import rollout_of, staging_of
-from controller.reporting.totals import Total
 from controller.reporting.waits import wait_of
 from controller.state.suspects import suspicions
 
@@ -20,16 +20,16 @@ _NodesByReason = dict[tuple[str, str, str, str], list[str]]
 
 def pool_report(inspector: Inspector, lease_warnings: list[str]) -> Json:
     cluster = inspector.cluster
-    pools: dict[tuple[str, str, str], Total] = defaultdict(Total)
+    pools: dict[tuple[str, str, str], Counts] = defaultdict(Counts)
     shortages: _NodesByReason = defaultdict(list)
     held_back: _NodesByReason = defaultdict(list)
     for key, (_, outcome) in inspector.decide().items():
-        tally = outcome.tally
-        pools[key.namespace, key.config, cluster.types.describe(key.node)].add(tally)
+        counts = outcome.counts
+        pools[key.namespace, key.config, cluster.types.describe(key.node)].add(counts)
         for reason in outcome.reasons:
             if reason.code is ReasonCode.MEMORY_BUDGET:
                 held_back[key.namespace, key.config, reason.code, reason.text].append(key.node)
-            elif tally.ready < tally.wanted:
+            elif counts.ready < counts.wanted:
                 shortages[key.namespace, key.config, reason.code, reason.text].append(key.node)
 
     return {
@@ -55,7 +55,7 @@ def pool_report(inspector: Inspector, lease_warnings: list[str]) -> Json:
     }
 
 
-def _counts(t: Total) -> tuple[int, ...]:
+def _counts(t: Counts) -> tuple[int, ...]:
     return t.nodes, t.wanted, t.ready, t.bound, t.up_to_date, t.demand, t.short
 
 
@@ -67,7 +67,7 @@ def _rows(nodes: _NodesByReason) -> list[Json]:
 
 
 def _rollouts(inspector: Inspector) -> Iterator[Json]:
-    cluster, totals = inspector.cluster, inspector.totals
+    cluster, totals = inspector.cluster, inspector.counts
     for ref in sorted(ref for ref, each in cluster.configs.items() if not each.options.is_next):
         for state in (rollout_of(cluster, ref, totals), staging_of(cluster, ref, totals)):
             if state:

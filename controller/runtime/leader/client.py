@@ -9,8 +9,8 @@ from cache.client import Client, Query
 from cache.errors import ApiError
 from controller.runtime.broadcast import Broadcast
 from controller.runtime.failures import by_admission
+from controller.runtime.leader.rate_limiter import RateLimiter
 from controller.runtime.telemetry.health import Health
-from controller.runtime.workqueue.rate_limiter import RateLimiter
 
 _PERMISSION_PROBLEM_SECONDS = 60.0
 # The rest is for connecting and sending.
@@ -42,13 +42,13 @@ class LeaderClient:
         headers: Query | None = None,
         needed_for: str = "",
         outlasts_stop: bool = False,
-        patient: bool = False,
+        may_be_slow: bool = False,
     ) -> bytes:
         """Once we may not write this never returns: the end of our leadership cancels its caller.
 
         If `needed_for` is given, a missing permission fails readiness under that name.
         With `outlasts_stop`, a leader that stops waits for the reply before it releases the Lease.
-        A `patient` request is sent under the Lease too, but may be handled after it has run out.
+        One that `may_be_slow` is sent under the Lease too, but may be handled after it has run out.
         """
         await self.throttle.take()
         within_lease = min(self._authority() * _SHARE_OF_LEASE, self._client.timeout)
@@ -56,7 +56,7 @@ class LeaderClient:
             await anyio.sleep_forever()
         # The server then gives up on a slow write before a successor could miss it.
         seconds, timeout = within_lease, self._client.timeout
-        if patient:
+        if may_be_slow:
             # Someone who has set a request timeout below a webhook's longest has asked for that.
             seconds = _SERVER_LIMIT_SECONDS if timeout >= _WEBHOOK_LIMIT_SECONDS else timeout
             timeout = max(timeout, seconds + 1)

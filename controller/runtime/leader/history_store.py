@@ -10,11 +10,11 @@ from cache.errors import ApiError
 from cache.protocol import read_object
 from controller.model import names
 from controller.model.fields import InvalidError, Json
-from controller.planning.engine import Engine
 from controller.runtime.broadcast import Broadcast
 from controller.runtime.kinds import CONFIG_MAPS
 from controller.runtime.leader.client import LeaderClient
 from controller.runtime.settings import Settings
+from controller.runtime.watches import Caches
 from controller.state import saved
 
 LABELS = {names.MANAGED_BY: names.PROGRAM, names.COMPONENT: "history"}
@@ -42,24 +42,25 @@ def packed_in(config_map: Json) -> bytes:
 
 class HistoryStore:
     def __init__(
-        self, engine: Engine, client: LeaderClient, settings: Settings, clock: Clock
+        self, caches: Caches, client: LeaderClient, settings: Settings, clock: Clock
     ) -> None:
-        self.loaded: saved.Saved | None = None
-        self.taken_up: set[str] = set()
-        """The served namespaces that the engine has restored. The others are saved as loaded."""
-        self._engine, self._client, self._settings, self._clock = engine, client, settings, clock
+        self._caches, self._engine = caches, caches.engine
+        self._client, self._settings, self._clock = client, settings, clock
         self._name = history_name(settings.lease_name)
         self._path = CONFIG_MAPS.path(settings.lease_namespace, self._name)
         self._stored = b""
-        self._saved_changes = -1
+        self._saved_changes = (caches.rewinds, -1)
         self._warned: set[str] = set()
 
-    async def load(self) -> None:
-        """A failure costs the graces and backoffs, and so is retried for a few seconds."""
+    async def load(self) -> dict[str, saved.Saved]:
+        """Returns the history for each served namespace.
+
+        A failure costs the graces and backoffs, and so is retried for a few seconds.
+        """
         for attempt in range(1, _LOAD_ATTEMPTS + 1):
             try:
                 self._stored = packed_in(read_object(await self._client.send("GET", self._path)))
-                self.loaded = saved.decode(self._stored)
+                return dict.fromkeys(self._settings.namespaces, saved.decode(self._stored))
             except InvalidError as error:
                 self._warn("unreadable", f"the ConfigMap {self._name} is not used, as {error}")
             except ApiError as error:
@@ -68,11 +69,8 @@ class HistoryStore:
                     continue
                 if error.status != 404:
                     self._warn_of(error)
-            return
-
-    def forget_stored(self) -> None:
-        """The ConfigMap may no longer hold what we last wrote."""
-        self._stored, self._saved_changes = b"", -1
+            break
+        return {}
 
     async def run(self, progressed: Broadcast) -> None:
         interval = min(self._settings.status_interval, _LONGEST_INTERVAL)
@@ -87,9 +85,11 @@ class HistoryStore:
         """Returns whether the API server denies us the write."""
         if not self._has_changes():
             return False
-        changes = self._engine.cluster.history.changes
+        changes = self._changes()
+        # After a restore of etcd, the ConfigMap may no longer hold what we last wrote.
+        rewound = changes[0] != self._saved_changes[0]
         try:
-            if (packed := self._pack()) != self._stored:
+            if (packed := self._pack()) != self._stored or rewound:
                 await self._write(packed)
         except ApiError as error:
             denied = not error.uncertain and error.status not in (401, 409, 429)
@@ -103,15 +103,15 @@ class HistoryStore:
         return False
 
     def _has_changes(self) -> bool:
-        return bool(self.taken_up) and self._engine.cluster.history.changes != self._saved_changes
+        term = self._engine.term
+        return bool(term and term.taken_up) and self._changes() != self._saved_changes
+
+    def _changes(self) -> tuple[int, int]:
+        return self._caches.rewinds, self._engine.cluster.history.changes
 
     def _pack(self) -> bytes:
-        served = self._settings.namespaces
-        history = saved.capture(self._engine.cluster, served, self._clock.now())
-        for namespace in set(served) - self.taken_up:
-            if self.loaded and namespace in self.loaded.configs:
-                history.configs[namespace] = self.loaded.configs[namespace]
-        packed, dropped = saved.encode(history)
+        assert self._engine.term
+        packed, dropped = saved.encode(self._engine.term.history(self._clock.now()))
         if dropped:
             self._warn("size", "the history exceeds 1 MiB, so part of it is kept only in memory")
         return packed

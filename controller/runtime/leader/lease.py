@@ -39,7 +39,18 @@ log = structlog.get_logger()
 
 
 class Elector:
-    def __init__(self, client: Client, settings: Settings, clock: Clock, health: Health) -> None:
+    def __init__(
+        self,
+        client: Client,
+        settings: Settings,
+        clock: Clock,
+        health: Health,
+        on_silence: Callable[[], ResourceVersions],
+    ) -> None:
+        """`on_silence` is called once a silent leader has passed its renew deadline.
+
+        It returns the versions that the caches it refreshes must reach.
+        """
         # The suffix tells a restarted container from its former self.
         self.identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self._client, self._settings, self._clock, self._health = client, settings, clock, health
@@ -53,11 +64,7 @@ class Elector:
         self._may_hold = False
         self._rewound = False
         self._changed = asyncio.Event()
-        self.on_silence: Callable[[], ResourceVersions] = dict
-        """Called once a silent leader has passed its renew deadline, and so decides no more.
-
-        It returns the versions that the caches it refreshes must reach.
-        """
+        self._on_silence = on_silence
         self._refreshed: ResourceVersions | None = None
         selector = {"fieldSelector": f"metadata.name={settings.lease_name}"}
         self.informer: Informer[Json] = Informer(
@@ -84,17 +91,17 @@ class Elector:
                 try:
                     await self._read()
                     if (delay := self._taken_for()) <= 0:
-                        marks = self._handover()
+                        resource_versions = self._handover()
                         await self._claim(new_term=True)
                         self._rewound = False
-                        return marks
+                        return resource_versions
                 except ApiError as error:
                     self._report("lease", error)
                     delay = max(self._period, error.retry_after)
             elif self._refreshed is None:
                 deadline = self._seen_at + self._settings.renew_deadline - self._clock.monotonic()
                 if deadline <= 0:
-                    self._refreshed = self.on_silence()
+                    self._refreshed = self._on_silence()
                 else:
                     delay = min(delay, deadline)
             await self._clock.wait(self._changed, delay)
@@ -116,7 +123,7 @@ class Elector:
                     delay = max(self._period / 4, error.retry_after)
         self._renewed_at = -math.inf
 
-    async def release(self, marks: ResourceVersions) -> None:
+    async def release(self, resource_versions: ResourceVersions) -> None:
         self._renewed_at = -math.inf
         if not self._may_hold:
             return
@@ -125,7 +132,9 @@ class Elector:
                 try:
                     await self._read()
                     if self._exists and self._holder == self.identity:
-                        await self._write({"holderIdentity": "", "leaseDurationSeconds": 1}, marks)
+                        await self._write(
+                            {"holderIdentity": "", "leaseDurationSeconds": 1}, resource_versions
+                        )
                         log.info("released the Lease")
                     return
                 except ApiError as error:
@@ -166,12 +175,12 @@ class Elector:
             self._renewed_at = sent_at
         self._health.clear("lease")
 
-    async def _write(self, spec: Json, marks: ResourceVersions) -> None:
+    async def _write(self, spec: Json, resource_versions: ResourceVersions) -> None:
         current = self._last_seen if self._exists else None
         metadata: Json = current["metadata"] if current else {"name": self._settings.lease_name}
         notes = {k: v for k, v in metadata.get("annotations", {}).items() if k != HANDOVER}
-        if marks:
-            notes[HANDOVER] = msgspec.json.encode(marks).decode()
+        if resource_versions:
+            notes[HANDOVER] = msgspec.json.encode(resource_versions).decode()
         body = {"metadata": metadata | {"annotations": notes}, "spec": self._spec | spec}
         path = self._path if current else LEASES.path(self._settings.lease_namespace)
         reply = await self._client.request("PUT" if current else "POST", path, body)

@@ -30,7 +30,7 @@ async def mark_pod_watches(
     caches: Caches, client: LeaderClient, known: ResourceVersions, now: float
 ) -> ResourceVersions:
     """Adds to `known` the version that each Pod cache must reach. One left out is listed again."""
-    marks = dict(known)
+    resource_versions = dict(known)
 
     async def mark(informer: Informer[Any]) -> None:
         pods = informer.store.records.values()
@@ -41,10 +41,10 @@ async def mark_pod_watches(
             with suppress(ApiError), anyio.move_on_after(_MARK_SECONDS):
                 reply = await client.send("PATCH", path, {"metadata": {"annotations": notes}})
                 if notes[TAKEOVER].encode() in reply:
-                    marks[str(informer.scope)] = identify(reply).resource_version
+                    resource_versions[str(informer.scope)] = identify(reply).resource_version
 
     unproven = (
         x for x in caches.informers if x.scope.resource == PODS and str(x.scope) not in known
     )
     await asyncio.gather(*map(mark, unproven))
-    return marks
+    return resource_versions

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, product
+from itertools import product
 from typing import Any
 
 from prometheus_client.core import (
@@ -13,14 +13,18 @@ from prometheus_client.core import (
 )
 
 from cache.informer import Informer
+from controller.engine.scheduling.scheduler import PLAN_QUEUE
+from controller.engine.scheduling.stats import QueueStats
+from controller.engine.term import Term
+from controller.engine.writes import Lane
 from controller.model.quantity import UNIT
 from controller.planning.plans import Phase
+from controller.reporting.counts import CountIndex
+from controller.reporting.histogram import Histogram
 from controller.reporting.requesters import StrandedBy, stranded_requesters
 from controller.reporting.rollouts import NODE_STATES, rollout_of, staging_of
-from controller.reporting.starts import WAIT_BUCKETS, Miss, Path, Starts, Waits
-from controller.reporting.totals import Totals
+from controller.reporting.starts import WAIT_BUCKETS, Miss, Path, Starts
 from controller.runtime.telemetry.logs import dropped_lines
-from controller.runtime.workqueue.queue import WorkQueue
 from controller.state.cluster import Cluster
 from controller.state.suspects import suspicions
 
@@ -79,23 +83,46 @@ class Families:
                 family.add_metric(values, informer.counts[count])
         yield from (age, *counters.values())
 
-    def queues(self, queues: dict[str, WorkQueue[Any] | None]) -> Iterator[Metric]:
-        depth, unfinished, longest = (
-            GaugeMetricFamily(f"workqueue_{name}", text, labels=["name"])
-            for name, text in (
-                ("depth", "Items waiting."),
-                ("unfinished_work_seconds", "Time spent on items that are still running."),
-                ("longest_running_processor_seconds", "Age of the oldest running item."),
+    def work(self, term: Term | None, now: float) -> Iterator[Metric]:
+        """A standby exports zeros, so that a rate misses no first increase."""
+        depth, unfinished, longest, adds, retries = (
+            family(f"workqueue_{name}", text, labels=["name"])
+            for family, name, text in (
+                (GaugeMetricFamily, "depth", "Items waiting."),
+                (GaugeMetricFamily, "unfinished_work_seconds", "Time spent on running items."),
+                (GaugeMetricFamily, "longest_running_processor_seconds", "Age of the oldest."),
+                (CounterMetricFamily, "adds", "Items added to a queue."),
+                (CounterMetricFamily, "retries", "Items that failed."),
             )
         )
-        for name, queue in queues.items():
-            running = [] if queue is None else queue.running_seconds()
-            depth.add_metric([name], 0 if queue is None else len(queue))
-            unfinished.add_metric([name], sum(running))
-            longest.add_metric([name], max(running, default=0))
-        yield from (depth, unfinished, longest)
+        waits, work = (
+            HistogramMetricFamily(f"workqueue_{name}_duration_seconds", text, labels=["name"])
+            for name, text in (("queue", "Time queued."), ("work", "Time at work."))
+        )
+        for name in (PLAN_QUEUE, *Lane):
+            stats, labels = term.scheduler.stats[name] if term else QueueStats(), [str(name)]
+            is_lane = term and isinstance(name, Lane)
+            running = term.scheduler.running_seconds(Lane(name), now) if term and is_lane else []
+            depth.add_metric(labels, stats.depth)
+            unfinished.add_metric(labels, sum(running))
+            longest.add_metric(labels, max(running, default=0))
+            adds.add_metric(labels, stats.adds)
+            retries.add_metric(labels, stats.retries)
+            waits.add_metric(labels, stats.waits.buckets(), stats.waits.seconds)
+            work.add_metric(labels, stats.work.buckets(), stats.work.seconds)
+        yield from (depth, unfinished, longest, adds, retries, waits, work)
+        reconciles = CounterMetricFamily(
+            "fma_populator_reconciles", "Writes for launchers.", labels=["result"]
+        )
+        for result, succeeded in (("success", True), ("error", False)):
+            reconciles.add_metric([result], term.results[succeeded] if term else 0)
+        yield reconciles
+        dirtied = term.keys_dirtied if term else 0
+        yield CounterMetricFamily(
+            "fma_populator_keys_dirtied", "Keys that events dirtied.", dirtied
+        )
 
-    def pool(self, fleet: Cluster, totals: Totals) -> Iterator[Metric]:
+    def pool(self, fleet: Cluster, index: CountIndex) -> Iterator[Metric]:
         """Only the leader exports these, so that a sum over replicas counts each launcher once."""
         labels = self._labels("namespace", "lcfg_name")
         pods = GaugeMetricFamily(
@@ -104,8 +131,8 @@ class Families:
         gauges = {field: _gauge(*each, labels) for field, each in _POOL_GAUGES.items()}
         malformed = _gauge("config_malformed", "1 if a config cannot be used.", labels)
         memory = _gauge("idle_memory_bytes", "Memory that idle launchers reserve.", labels)
-        for config in sorted({*fleet.configs, *totals.configs()}):
-            total, values = totals.of_config(config), self._labels(*config)
+        for config in sorted({*fleet.configs, *index.configs()}):
+            total, values = index.of_config(config), self._labels(*config)
             if config in fleet.configs or total.phases.total():
                 for phase in Phase:
                     pods.add_metric([*values, phase.value], total.phases[phase])
@@ -116,9 +143,9 @@ class Families:
             malformed.add_metric(values, bool(revision and revision.malformed))
         yield from (pods, *gauges.values(), malformed, memory)
         yield from self._policies(fleet)
-        yield from self._rollouts(fleet, totals)
+        yield from self._rollouts(fleet, index)
 
-        causes = Counter(each.cause for each in stranded_requesters(fleet, totals))
+        causes = Counter(each.cause for each in stranded_requesters(fleet, index))
         text = "Requesters that will never be served unless someone acts."
         stranded = _gauge("requesters_stranded", text, ["cause"])
         for cause in StrandedBy:
@@ -135,15 +162,13 @@ class Families:
             "fma_populator_start_wait_seconds", "Time from scheduling until Ready.", labels=labels
         )
         starts.forget_deleted_configs()
-        bounds = [*map(str, WAIT_BUCKETS), "+Inf"]
         live = (ref for ref, config in fleet.configs.items() if not config.options.is_next)
         for config, path in product(live, Path):
             values = [*self._labels(*config), path.value]
             for miss in (each for each in Miss if (each is Miss.NONE) == (path is Path.HOT)):
                 counts.add_metric([*values, miss.value], starts.counts[config, path, miss])
-            seen = starts.waits.get((config, path)) or Waits()
-            buckets = list(zip(bounds, accumulate(seen.by_bucket), strict=True))
-            waits.add_metric(values, buckets, seen.seconds)
+            seen = starts.waits.get((config, path)) or Histogram(WAIT_BUCKETS)
+            waits.add_metric(values, seen.buckets(), seen.seconds)
         yield from (counts, waits)
 
     def _policies(self, fleet: Cluster) -> Iterator[Metric]:
@@ -157,12 +182,12 @@ class Families:
             suspect.add_metric(self._labels(*ref), bool(suspicions(fleet.types, ref)))
         yield from (invalid, suspect)
 
-    def _rollouts(self, fleet: Cluster, totals: Totals) -> Iterator[Metric]:
+    def _rollouts(self, fleet: Cluster, index: CountIndex) -> Iterator[Metric]:
         labels = self._labels("namespace", "lcfg_name")
         nodes = _gauge("rollout_nodes", "Nodes in a staging or rollout.", [*labels, "state"])
         halted = _gauge("rollout_halted", "1 if a staging or rollout is halted.", labels)
         for ref in (ref for ref, config in fleet.configs.items() if not config.options.is_next):
-            states = [*filter(None, (f(fleet, ref, totals) for f in (staging_of, rollout_of)))]
+            states = [*filter(None, (f(fleet, ref, index) for f in (staging_of, rollout_of)))]
             halted.add_metric(self._labels(*ref), any(state.halted for state in states))
             for each in NODE_STATES:
                 nodes.add_metric(

@@ -17,7 +17,7 @@ from controller.model.duration import format_time
 from controller.model.fields import Json
 from controller.model.pods import Launcher, Requester
 from controller.model.population_policies import Policy
-from controller.planning.orders import EventRecord
+from controller.planning.events import EventRecord
 from controller.runtime.leader.client import LeaderClient
 
 # When a whole fleet misbehaves at once, the newest thousand say enough.

@@ -1,4 +1,6 @@
-"""Sends one order for a Pod, and reports what the API server answered."""
+"""Sends one write for a Pod, and reports what the API server answered."""
+
+from contextlib import suppress
 
 import msgspec
 import structlog
@@ -7,17 +9,16 @@ from cache.clock import Clock
 from cache.errors import ApiError
 from cache.protocol import read_reply
 from cache.resources import NODES, PODS
+from controller.engine.writes import Failure, FailureKind, Outcome, TryPod, Write
 from controller.model import names
 from controller.model.fields import Json
-from controller.model.names import Key
 from controller.model.nodes import decode_node
 from controller.model.pods import Launcher
 from controller.planning.actions import Create, Delete, DeleteReason, MarkStuck, Patch, Verify
-from controller.planning.orders import Failure, FailureKind, Order, Result
 from controller.runtime.failures import failure_from
 from controller.runtime.leader.client import LeaderClient
 from controller.runtime.telemetry.metrics import Metrics
-from controller.runtime.writers.replies import result_showing
+from controller.runtime.writers.replies import outcome_showing
 from controller.state.options import Options
 
 # Unlike a plain merge patch, it changes one owner reference and leaves the others.
@@ -32,57 +33,63 @@ class PodWriter:
     ) -> None:
         self._client, self._options, self._metrics, self._clock = client, options, metrics, clock
 
-    async def write(self, order: Order) -> Result:
-        action, started = order.action, self._clock.monotonic()
-        assert isinstance(action, Create | Delete | MarkStuck | Patch | Verify)
-        name = order.name or (action.name if isinstance(action, Verify) else "")
+    async def send(
+        self, write: Write, action: Create | Delete | MarkStuck | Patch | Verify | TryPod
+    ) -> Outcome:
+        name, started = write.name, self._clock.monotonic()
         if isinstance(action, Delete | MarkStuck | Patch):
             name = action.launcher.name
         try:
             match action:
-                case Create():
-                    return await self._create(order, started)
+                case Create() | TryPod():
+                    return await self._create(write, started)
                 case Delete():
-                    return await self._delete(order, action)
+                    return await self._delete(write, action)
                 case MarkStuck():
                     labels = {names.STUCK: "true" if action.explanation else None}
-                    return await self._patch(action.launcher, {"labels": labels})
+                    return await self._patch(write, action.launcher, {"labels": labels})
                 case Patch():
-                    return await self._patch(action.launcher, action.metadata)
+                    return await self._patch(write, action.launcher, action.metadata)
                 case Verify():
-                    return await self._read(order.key, name)
+                    return await self._read(write, action.name)
         except ApiError as error:
-            failure, seconds = failure_from(error, name), self._clock.monotonic() - started
-        result = Result(failure, seconds=seconds)
+            failure = failure_from(error, name)
+        outcome = Outcome(write, failure, self._clock.monotonic() - started)
+        if isinstance(action, TryPod) and action.sample_pod and failure.quota:
+            with suppress(ApiError):
+                sample = await self._read(write, action.sample_pod)
+                return msgspec.structs.replace(outcome, admitted=sample.admitted)
         # Admission comes before storage, so a quota refuses a repeat that was in fact stored.
-        may_exist = order.repeated and failure.kind is FailureKind.DENIED
-        if (failure.outdated or may_exist) and not isinstance(action, Verify):
+        may_exist = write.repeated and failure.kind is FailureKind.DENIED
+        if (failure.outdated or may_exist) and not isinstance(action, Verify | TryPod):
             try:
-                return msgspec.structs.replace(await self._read(order.key, name), failure=failure)
+                return msgspec.structs.replace(await self._read(write, name), failure=failure)
             except ApiError as error:
-                unsure = Failure(FailureKind.PASSING, error.message, isinstance(action, Create))
-                return Result(unsure)
-        return result
+                unsure = Failure(FailureKind.TRANSIENT, error.message, isinstance(action, Create))
+                return Outcome(write, unsure)
+        return outcome
 
-    async def _create(self, order: Order, started: float) -> Result:
-        key = order.key
+    async def _create(self, write: Write, started: float) -> Outcome:
+        key, is_real = write.key, isinstance(write.request, Create)
         reply = await self._client.send(
             "POST",
             PODS.path(key.namespace),
-            order.body,
+            write.body,
+            query=None if is_real else {"dryRun": "All"},
             needed_for=f"creating Pods in {key.namespace}",
-            outlasts_stop=True,
-            patient=order.patient,
+            outlasts_stop=is_real,
+            may_be_slow=write.may_be_slow,
         )
-        self._metrics.created.inc()
-        log.info("created a launcher", pod=order.name, key=str(key))
-        return result_showing(reply, key, self._clock.monotonic() - started)
+        if is_real:
+            self._metrics.created.inc()
+            log.info("created a launcher", pod=write.name, key=str(key))
+        return outcome_showing(write, reply, self._clock.monotonic() - started)
 
-    async def _delete(self, order: Order, action: Delete) -> Result:
-        launcher, key = action.launcher, order.key
+    async def _delete(self, write: Write, action: Delete) -> Outcome:
+        launcher, key = action.launcher, write.key
         must_check = action.checks_node or action.why is DeleteReason.NODE_GONE
-        if must_check and (problem := await self._node_problem(order)):
-            return Result(Failure(FailureKind.PASSING, problem))
+        if must_check and (problem := await self._node_problem(write)):
+            return Outcome(write, Failure(FailureKind.TRANSIENT, problem))
         # If the binder has touched the Pod since we saw it idle, the server refuses this.
         preconditions = {"uid": launcher.uid, "resourceVersion": str(launcher.version)}
         await self._client.send(
@@ -94,9 +101,9 @@ class PodWriter:
         )
         self._metrics.deleted.labels(action.why.name.lower()).inc()
         log.info("deleted a launcher", pod=launcher.name, key=str(key), why=action.why.value)
-        return Result()
+        return Outcome(write)
 
-    async def _patch(self, launcher: Launcher, metadata: Json) -> Result:
+    async def _patch(self, write: Write, launcher: Launcher, metadata: Json) -> Outcome:
         reply = await self._client.send(
             "PATCH",
             PODS.path(launcher.namespace, launcher.name),
@@ -105,15 +112,16 @@ class PodWriter:
             headers=_STRATEGIC,
             needed_for=f"labelling Pods in {launcher.namespace}",
         )
-        return result_showing(reply, launcher.key)
+        return outcome_showing(write, reply)
 
-    async def _read(self, key: Key, name: str) -> Result:
+    async def _read(self, write: Write, name: str) -> Outcome:
+        key = write.key
         reply = await self._get(PODS.path(key.namespace, name), f"reading Pods in {key.namespace}")
-        return result_showing(reply, key) if reply else Result(seen=True)
+        return outcome_showing(write, reply) if reply else Outcome(write, seen=True)
 
-    async def _node_problem(self, order: Order) -> str:
-        """Returns nothing if the Node is as the order has it."""
-        options, name = self._options, order.key.node
+    async def _node_problem(self, write: Write) -> str:
+        """Returns nothing if the Node is as the write has it."""
+        options, name = self._options, write.key.node
         try:
             reply = await self._get(NODES.path(name=name), "reading Nodes")
             node = reply and read_reply(
@@ -122,7 +130,7 @@ class PodWriter:
             )
         except ApiError as error:
             return error.message
-        return "" if node == order.node else f"the Node watch has yet to report a change of {name}"
+        return "" if node == write.node else f"the Node watch has yet to report a change of {name}"
 
     async def _get(self, path: str, needed_for: str) -> bytes | None:
         try:

@@ -2,25 +2,25 @@
 
 from controller.allocation.allocator import Allocator
 from controller.allocation.sleepers import steering_labels
+from controller.engine.reconcilers.tracker import key_under
 from controller.model.names import Key
 from controller.model.pods import Launcher, Models
-from controller.planning.budgets import Budgets
-from controller.planning.ledger import Ledger, key_under
+from controller.planning.pacer import RolloutPacer
 from controller.planning.snapshots import Snapshot, Staging, Steering
-from controller.state.cluster import Cluster
+from controller.state.cluster import Cluster, OptionalApi
 from controller.state.revisions import Revision
 
 
 def build_snapshot(
-    key: Key, cluster: Cluster, allocator: Allocator, budgets: Budgets, ledger: Ledger
+    key: Key, cluster: Cluster, allocator: Allocator, pacer: RolloutPacer
 ) -> Snapshot:
     config, history, inventory = key.config_ref, cluster.history, cluster.inventory
     revision, demand = cluster.revisions.get(config), cluster.occupancy.demand(key)
     if revision and revision.options.is_next:
         revision = Revision(None, error="it holds another config's next template; name that one")
-    launchers = ledger.pods.laid_over(key, cluster.occupancy.launchers(key))
-    groups = ledger.groups.laid_over(key, cluster.groups(key))
-    staging = _staging(key, revision, cluster, budgets)
+    launchers = cluster.launchers(key)
+    groups = cluster.group_writes.laid_over(key, cluster.groups(key))
+    staging = _staging(key, revision, cluster, pacer)
     uses_groups = groups or _is_gang(revision) or (staging and _is_gang(staging.revision))
     with_models = [each for each in launchers if each.models is Models.SOME]
     refusal, rollout = history.refusals.get(key), history.rollouts.get(config)
@@ -28,21 +28,23 @@ def build_snapshot(
     if revision and refusal and any(each.template_hash != revision.hash for each in launchers):
         replaced = cluster.occupancy.nodes_with(config, revision.hash)
         elsewhere = sum(replaced.values()) - replaced.get(key.node, 0)
-        elsewhere += budgets.making_room_elsewhere(key)
+        elsewhere += pacer.making_room_elsewhere(key)
     return Snapshot(
         key=key,
         node=cluster.types.nodes.get(key.node),
         revision=revision,
-        asks=allocator.shares.asks(key) if config in cluster.configs or launchers else (),
+        desired=allocator.shares.desired(key) if config in cluster.configs or launchers else (),
         demand=demand,
         launchers=launchers,
         invalid_policies=cluster.invalid_policies(config),
         graces=history.graces.of(key, demand.requesters),
         groups=groups,
-        groups_problem=cluster.groups_problem(key.namespace) if uses_groups else None,
+        groups_problem=cluster.problem_with(OptionalApi.POD_GROUPS, key.namespace)
+        if uses_groups
+        else None,
         refusal=refusal,
-        streak=history.backoffs.get(key),
-        questions=ledger.pods.checks(key, cluster.options.expectation_timeout),
+        backoff=history.backoffs.get(key),
+        pending_checks=cluster.pod_writes.checks(key, cluster.options.expectation_timeout),
         were_ready=history.were_ready,
         orphans=history.orphans.get(key, ()),
         target=allocator.target(key),
@@ -52,7 +54,7 @@ def build_snapshot(
         if revision and revision.options.steer
         else None,
         rollout_since=rollout.since if rollout else 0.0,
-        rollout_denial=budgets.denial(key, staged=False),
+        rollout_denial=pacer.denial(key, staged=False),
         replaced_elsewhere=elsewhere,
         staged_hashes=history.staged.get(config),
         staging=staging,
@@ -63,13 +65,15 @@ def _is_gang(revision: Revision | None) -> bool:
     return bool(revision and revision.template and revision.template.gang)
 
 
-def _staging(key: Key, live: Revision | None, cluster: Cluster, budgets: Budgets) -> Staging | None:
+def _staging(
+    key: Key, live: Revision | None, cluster: Cluster, pacer: RolloutPacer
+) -> Staging | None:
     config = cluster.templates.next_of(key.config_ref)
     revision = cluster.revisions.get(config) if config else None
     if not (live and config and revision and revision.usable) or revision.hash == live.hash:
         return None
     refusal = cluster.history.refusal(key_under(key, config), revision.hash)
-    return Staging(config[1], revision, refusal, budgets.denial(key, staged=True))
+    return Staging(config[1], revision, refusal, pacer.denial(key, staged=True))
 
 
 def _steering(key: Key, launchers: tuple[Launcher, ...], cluster: Cluster) -> dict[str, Steering]:

@@ -14,7 +14,7 @@ from controller.state.options import Options
 from controller.state.refusals import Refusal
 
 
-class Draft:
+class PlanBuilder:
     def __init__(self, snapshot: Snapshot, now: float, options: Options) -> None:
         self.snapshot, self.now, self.options = snapshot, now, options
         self.actions: list[Action] = []
@@ -50,7 +50,7 @@ class Draft:
                 (self.current if is_current else self.stale).append(launcher)
 
         usable_node = snapshot.node is not None and not snapshot.node.draining
-        self.asked = wanted_by(snapshot.asks, snapshot.demand.requesters) if usable_node else 0
+        self.asked = wanted_by(snapshot.desired, snapshot.demand.requesters) if usable_node else 0
         self.in_demand = max(snapshot.demand.requesters, len(self.bound))
         limit = snapshot.target.limit
         self.wanted = min(self.asked, self.in_demand + limit.current) if limit else self.asked
@@ -82,7 +82,7 @@ class Draft:
         if reason not in self.reasons:
             self.reasons.append(reason)
 
-    def before(self, moment: float) -> bool:
+    def wait_until(self, moment: float) -> bool:
         """Whether the moment is still ahead. If so, the key is planned again when it comes."""
         if self.now >= moment:
             return False

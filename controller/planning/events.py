@@ -1,17 +1,32 @@
 """The Events that come of a plan. That of a hold has a label and annotations for programs."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from controller.model import names
 from controller.model.configs import Config
 from controller.model.names import Key
-from controller.planning.orders import EventRecord
+from controller.model.pods import Launcher, Requester
+from controller.model.population_policies import Policy
 from controller.planning.plans import Plan, Reason, ReasonCode
 from controller.planning.snapshots import Snapshot
 
 HOLD = names.OURS + "hold"
 UNTIL = names.OURS + "until"
 COUNT = names.OURS + "count"
+
+
+class EventRecord(NamedTuple):
+    subject: Launcher | Requester | Policy | Config
+    reason: str
+    message: str
+    warning: bool = True
+    labels: dict[str, str] | None = None
+    annotations: dict[str, str] | None = None
+    once_per: Hashable = None
+    """If given, later records with an equal value are dropped."""
+    identity: str = ""
+    """If given, it fixes the Event's name, so that not even another leader repeats it."""
 
 
 def hold_event(config: Config, key: Key, reason: Reason, template_hash: str) -> EventRecord:

@@ -13,10 +13,9 @@ from controller.model.annotations import Amount
 from controller.model.configs import ConfigOptions
 from controller.model.names import Key, Ref
 from controller.planning.actions import Delete, DeleteReason
-from controller.planning.plans import Plan, Progress, Tally
+from controller.planning.plans import KeyCounts, Plan, Progress
 from controller.state.cluster import Cluster
 from controller.state.counting import index, put
-from controller.state.refusals import is_over_quota
 
 _STAGING_SURGE = Amount(10, percent=True)
 _TAKING_A_PLACE = (Progress.BOOTING, Progress.HALTED)
@@ -89,7 +88,7 @@ class _Rollout:
         return min(limit - booting, most), ""
 
 
-class Budgets:
+class RolloutPacer:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._rollouts: dict[tuple[Ref, bool], _Rollout] = {}  # by live config, and if staged
@@ -129,10 +128,10 @@ class Budgets:
 
     def settle(self, key: Key, plan: Plan) -> set[Key]:
         """Takes or frees the key's places by its new plan. Returns the keys whose turn has come."""
-        tally, moved = plan.tally, []
-        if tally.refusal or self._making_room:
+        counts, moved = plan.counts, []
+        if counts.refusal or self._making_room:
             self._note_room(key, plan)
-        lacks_quota = is_over_quota(tally.refusal)
+        lacks_quota = counts.lacks_quota
         if lacks_quota or key.namespace in self._over_quota:
             index(self._over_quota, key.namespace, key, lacks_quota)
             if key.namespace not in self._over_quota:
@@ -140,7 +139,7 @@ class Budgets:
         for staged in (False, True):
             if rollout := self._rollouts.get((key.config_ref, staged)):
                 kind, before = self._kind(key.node, staged), rollout.progress.get(key.node)
-                progress = self._place_of(key, tally, staged=staged)
+                progress = self._place_of(key, counts, staged=staged)
                 if before != (None if progress is Progress.NONE else (kind, progress)):
                     rollout.set(key.node, kind, progress)
                     # Taking a place, or joining the line, lets no other node start.
@@ -165,18 +164,18 @@ class Budgets:
         gives_way = (
             x for x in plan.actions if isinstance(x, Delete) and x.why is DeleteReason.NO_ROOM
         )
-        holds = is_over_quota(plan.tally.refusal) and (key.node in by_node or any(gives_way))
-        put(by_node, key.node, plan.tally.missing if holds else None)
+        holds = plan.counts.lacks_quota and (key.node in by_node or any(gives_way))
+        put(by_node, key.node, plan.counts.missing if holds else None)
         put(self._making_room, key.config_ref, by_node or None)
 
-    def _place_of(self, key: Key, tally: Tally, *, staged: bool) -> Progress:
-        progress = tally.staged.progress if staged else tally.progress
+    def _place_of(self, key: Key, counts: KeyCounts, *, staged: bool) -> Progress:
+        progress = counts.staged.progress if staged else counts.progress
         is_denied = bool(self.denial(key, staged=staged))
         if progress is Progress.WAITING and not is_denied:
             # It waits for something else, and must not block the head of the line.
             return Progress.NONE
         # A refused dry run halts every node, and gives none of them a place.
-        has_booting = tally.missing < tally.wanted - tally.ready
+        has_booting = counts.missing < counts.wanted - counts.ready
         if not staged and is_denied and not has_booting and progress in _TAKING_A_PLACE:
             return Progress.WAITING
         return progress

@@ -1,16 +1,15 @@
-"""Turns an action into an order, and enters its result in the expectations and the history."""
-
-from collections.abc import Callable
+"""Turns an action into a write, and enters its outcome in the expectations and the history."""
 
 from msgspec import structs
 
-from controller.allocation.allocator import Allocator
+from controller.engine.context import Context
+from controller.engine.reconcilers.dry_runs import DryRuns, is_as_built, refusal_message
+from controller.engine.writes import FailureKind, Outcome, Priority, Write
 from controller.launcher.additions import with_additions
 from controller.launcher.kai import pod_group
-from controller.launcher.template import Template, hostname_warning, launcher_pod
+from controller.launcher.template import hostname_warning, launcher_pod
 from controller.model import names
 from controller.model.names import Key, Ref
-from controller.model.pod_groups import PodGroup
 from controller.model.pods import Launcher
 from controller.planning.actions import (
     Action,
@@ -21,14 +20,13 @@ from controller.planning.actions import (
     MarkStuck,
     Patch,
     PutGroup,
+    Verify,
     is_staging,
 )
-from controller.planning.admission import Admission, is_as_built, refusal_message
-from controller.planning.orders import EventRecord, FailureKind, Order, Result
+from controller.planning.events import EventRecord
 from controller.planning.snapshots import Snapshot
-from controller.state.cluster import Cluster
-from controller.state.expectations import Expectations, Write
-from controller.state.refusals import ALTERED, is_over_quota
+from controller.state.expectations import Expectation
+from controller.state.refusals import ALTERED
 
 # A quota covers a namespace, so for this long one refusal answers for a config's other nodes.
 _QUOTA_ANSWER_SECONDS = 1.0
@@ -36,125 +34,127 @@ _QUOTA_ANSWER_SECONDS = 1.0
 _LOOKS_FOR_A_LOST_CREATE = 4
 
 
-class Ledger:
-    def __init__(self, cluster: Cluster, admission: Admission, allocator: Allocator) -> None:
-        self.pods: Expectations[Launcher] = Expectations()
-        self.groups: Expectations[PodGroup] = Expectations()
-        self.events: list[EventRecord] = []
-        self.dirty: set[Key] = set()
-        """Other keys that the results affect."""
-        self._cluster, self._history = cluster, cluster.history
-        self._admission, self._allocator = admission, allocator
+class WriteTracker:
+    def __init__(self, context: Context, dry_runs: DryRuns) -> None:
+        self.creating: dict[Key, str] = {}
+        """The name in each create that is under way."""
+        self._context, self._dry_runs = context, dry_runs
+        self._cluster, self._history = context.cluster, context.cluster.history
+        self._pods, self._groups = context.cluster.pod_writes, context.cluster.group_writes
 
     def begin(
-        self, snapshot: Snapshot, action: Action, now: float, new_name: Callable[[Template], str]
-    ) -> Order | None:
+        self, snapshot: Snapshot, action: Action, priority: Priority, now: float
+    ) -> Write | None:
         """Returns None if the answer is known without asking."""
         key = snapshot.key
         if not isinstance(action, Create | PutGroup):
-            return Order(key, action, node=self._cluster.reported_nodes.get(key.node))
+            return Write(key, action, priority, node=self._cluster.reported_nodes.get(key.node))
         staging = snapshot.staging if action.staged else None
         revision = staging.revision if staging else snapshot.revision
         template = revision.template if revision else None
         config = (key.namespace, staging.config if staging else key.config)
-        order = Order(key, action, config=config, template=template)
+        write = Write(key, action, priority, config=config, template=template)
         if isinstance(action, Create):
-            return self._begin_create(snapshot, order, now, new_name)
+            return self._begin_create(snapshot, write, action, now)
         if action.existing:
-            return order
+            return write
         assert template and template.gang
         body = pod_group(template.gang, key, action.min_member)
-        return structs.replace(order, name=body["metadata"]["name"], body=body)
+        return structs.replace(write, name=body["metadata"]["name"], body=body)
 
-    def record(self, order: Order, result: Result, now: float) -> str:
+    def record(self, result: Outcome, now: float) -> str:
         """Returns why the key should be tried again after a delay, or nothing if it is settled."""
-        action, failure = order.action, result.failure
-        match action:
+        write, failure = result.write, result.failure
+        match action := write.request:
             case Create():
-                return self._created(order, result, now)
+                return self._created(action, result, now)
             case Delete():
                 return self._deleted(action, result, now)
             case MarkStuck() | Patch():
                 return self._patched(action, result, now)
             case PutGroup() | DeleteGroup():
-                return self._grouped(order, action, result, now)
-        if result.seen:
-            self._saw(order.key, action.name, result, now)
+                return self._grouped(action, result, now)
+            case Verify(name) if result.seen:
+                self._saw(write.key, name, result, now)
         return failure.message if failure else ""
 
     def _begin_create(
-        self, snapshot: Snapshot, order: Order, now: float, new_name: Callable[[Template], str]
-    ) -> Order | None:
-        key, node, template = snapshot.key, snapshot.node, order.template
+        self, snapshot: Snapshot, write: Write, action: Create, now: float
+    ) -> Write | None:
+        key, node, template = snapshot.key, snapshot.node, write.template
         assert node and template and snapshot.revision
-        repeated = self.pods.uncertain_name(key, template.hash)
-        answer = self._history.refusal(order.config, template.hash)
+        repeated = self._pods.uncertain_name(key, template.hash)
+        answer = self._history.refusal(write.config, template.hash)
         # A key must ask for itself if a requester waits, or if its old launchers may give way.
         old = any(each.template_hash != template.hash for each in snapshot.launchers)
-        must_ask = repeated or snapshot.demand.waiting or (old and not is_staging(order.action))
-        is_recent = answer and now - answer.at < _QUOTA_ANSWER_SECONDS
-        if answer and is_recent and is_over_quota(answer.message) and not must_ask:
-            self._history.refused(_scope(order), template.hash, answer.message, now)
+        must_ask = repeated or snapshot.demand.waiting or (old and not action.staged)
+        if answer and answer.quota and now - answer.at < _QUOTA_ANSWER_SECONDS and not must_ask:
+            self._history.refused(_scope(write), template.hash, answer.message, now, answer.quota)
             return None
 
-        name, hostname = repeated or new_name(template), node.labels.get(names.HOSTNAME)
+        name = repeated or self._context.new_name(template)
+        hostname = node.labels.get(names.HOSTNAME)
         if warning := hostname_warning(node.name, hostname):
-            config = self._cluster.configs[key.config_ref]
-            once = (key.config_ref, warning)
-            self.events.append(EventRecord(config, "HostnameMismatch", warning, once_per=once))
-        self.pods.note(key, name, Write(None, now, template_hash=template.hash))
+            config, once = self._cluster.configs[key.config_ref], (key.config_ref, warning)
+            event = EventRecord(config, "HostnameMismatch", warning, once_per=once)
+            self._context.events.append(event)
+        self._pods.note(key, name, Expectation(None, now, template_hash=template.hash))
+        self.creating[key] = name
         body = with_additions(
             launcher_pod(template, node.name, hostname, name),
             controlled=self._cluster.options.controller_owner,
             allows_scale_down=bool(snapshot.revision.options.allow_scale_down),
         )
-        patient = order.config in self._admission.slow
+        slow = write.config in self._dry_runs.slow
         return structs.replace(
-            order, name=name, body=body, repeated=bool(repeated), patient=patient
+            write, name=name, body=body, repeated=bool(repeated), may_be_slow=slow
         )
 
-    def _created(self, order: Order, result: Result, now: float) -> str:
-        key, template, failure = order.key, order.template, result.failure
+    def _created(self, action: Create, result: Outcome, now: float) -> str:
+        write, failure = result.write, result.failure
+        key, template = write.key, write.template
         assert template
-        if result.pod and is_as_built(result, template, key):
-            self.pods.note(key, order.name, Write(result.pod, now))
-            if not is_staging(order.action):
-                self._history.created(key, order.name)
-            self._history.end_refusal(_scope(order))
+        del self.creating[key]
+        if result.pod and is_as_built(result):
+            self._pods.note(key, write.name, Expectation(result.pod, now))
+            if not action.staged:
+                self._history.created(key, write.name)
+            self._history.end_refusal(_scope(write))
             if failure is None:
-                self._admission.note_duration(order.config, result)
-                self.dirty |= self._admission.accepted(order.config, template, result)
+                self._dry_runs.note_duration(result)
+                self._dry_runs.accepted(result)
             return ""
         if result.pod:
             # We would never count this Pod, and so would create its like without end.
-            self.pods.forget(key, order.name)
-            self._note_orphan(key, order.name, result.pod)
-            self._history.refused(_scope(order), template.hash, ALTERED, now)
-            self._admission.recheck(order.config)
+            self._pods.forget(key, write.name)
+            self._note_orphan(key, write.name, result.pod)
+            self._history.refused(_scope(write), template.hash, ALTERED, now)
+            self._dry_runs.recheck(write.config)
             return ""
         assert failure
-        if not failure.uncertain and not order.repeated:
-            self.pods.forget(key, order.name)
+        if not failure.uncertain and not write.repeated:
+            self._pods.forget(key, write.name)
         if failure.kind is FailureKind.TIMEOUT:
-            self._admission.note_duration(order.config, result)
-        return self._refused(order, result, now)
+            self._dry_runs.note_duration(result)
+        return self._refused(action, result, now)
 
-    def _refused(self, order: Order, result: Result, now: float) -> str:
-        failure, template = result.failure, order.template
+    def _refused(self, action: Action, result: Outcome, now: float) -> str:
+        write, failure, template = result.write, result.failure, result.write.template
         assert failure
-        if failure.kind is FailureKind.PASSING or template is None:
+        if failure.kind is FailureKind.TRANSIENT or template is None:
             return failure.message
-        if isinstance(order.action, Create) and order.config not in self._cluster.revisions:
+        if isinstance(action, Create) and write.config not in self._cluster.revisions:
             return ""
-        message = refusal_message(failure)
-        self._history.refused(_scope(order), template.hash, message, now)
-        if is_over_quota(message):
-            self._history.refused(order.config, template.hash, message, now)
-            if not is_staging(order.action):
-                self.dirty |= self._allocator.make_room_in_quota(order.key, message)
+        message, quota = refusal_message(failure), failure.quota
+        self._history.refused(_scope(write), template.hash, message, now, quota)
+        if quota:
+            self._history.refused(write.config, template.hash, message, now, quota)
+            if not is_staging(action):
+                giving_way = self._context.allocator.make_room_in_quota(write.key, quota)
+                self._context.scheduler.mark_all(giving_way, write.priority)
         return ""
 
-    def _deleted(self, action: Delete, result: Result, now: float) -> str:
+    def _deleted(self, action: Delete, result: Outcome, now: float) -> str:
         launcher, failure = action.launcher, result.failure
         if action.why is DeleteReason.ORPHANED:
             if failure is None or result.seen:
@@ -168,12 +168,12 @@ class Ledger:
                 self._note_failure(action, now)
             return failure.message if failure and result.pod == launcher else ""
         if failure is None or failure.uncertain:
-            write = Write(launcher, now, gone=True, doubted=failure is not None)
-            self.pods.note(launcher.key, launcher.name, write)
+            gone = Expectation(launcher, now, gone=True, doubted=failure is not None)
+            self._pods.note(launcher.key, launcher.name, gone)
             self._note_failure(action, now)
         return failure.message if failure else ""
 
-    def _patched(self, action: MarkStuck | Patch, result: Result, now: float) -> str:
+    def _patched(self, action: MarkStuck | Patch, result: Outcome, now: float) -> str:
         launcher, failure, pod = action.launcher, result.failure, result.pod
         if not result.seen:
             return failure.message if failure else ""
@@ -183,39 +183,38 @@ class Ledger:
         if pod is None or structs.replace(pod, version=launcher.version) == launcher:
             return "admission undoes our changes to a launcher's metadata"
         if isinstance(action, MarkStuck) and action.explanation:
-            self.events.append(EventRecord(launcher, "LauncherStuck", action.explanation))
+            self._context.events.append(EventRecord(launcher, "LauncherStuck", action.explanation))
         return ""
 
-    def _grouped(
-        self, order: Order, action: PutGroup | DeleteGroup, result: Result, now: float
-    ) -> str:
+    def _grouped(self, action: PutGroup | DeleteGroup, result: Outcome, now: float) -> str:
+        write = result.write
         existing = action.existing if isinstance(action, PutGroup) else action.group
         failure, group = result.failure, result.group
         if existing and (failure.outdated if failure else isinstance(action, DeleteGroup)):
-            self.groups.note(order.key, existing.name, Write(existing, now, gone=True))
+            self._groups.note(write.key, existing.name, Expectation(existing, now, gone=True))
             return ""
         if failure:
-            is_gang = order.template and order.template.gang
-            return self._refused(order, result, now) if is_gang else failure.message
+            is_gang = write.template and write.template.gang
+            return self._refused(action, result, now) if is_gang else failure.message
         assert group
-        self.groups.note(order.key, group.name, Write(group, now))
+        self._groups.note(write.key, group.name, Expectation(group, now))
         return ""
 
     def _saw(
-        self, key: Key, name: str, result: Result, now: float, last_known: Launcher | None = None
+        self, key: Key, name: str, result: Outcome, now: float, last_known: Launcher | None = None
     ) -> None:
         """Lays what the API server showed of one Pod over the cache."""
-        earlier = self.pods.of(key).get(name)
+        earlier = self._pods.of(key).get(name)
         last_known = last_known or (earlier.record if earlier else None)
         asked = earlier.times_asked + 1 if earlier else 0
         if result.pod and result.intact:
-            self.pods.note(key, name, Write(result.pod, now, times_asked=asked))
+            self._pods.note(key, name, Expectation(result.pod, now, times_asked=asked))
         elif last_known:
-            self.pods.note(key, name, Write(last_known, now, gone=True))
+            self._pods.note(key, name, Expectation(last_known, now, gone=True))
         elif earlier and result.pod is None and asked < _LOOKS_FOR_A_LOST_CREATE:
             earlier.at, earlier.times_asked = now, asked
         else:
-            self.pods.forget(key, name)
+            self._pods.forget(key, name)
             if earlier and result.pod:
                 self._note_orphan(key, name, result.pod)
 
@@ -228,7 +227,7 @@ class Ledger:
     def _note_earlier_replacement(self, stuck: Launcher) -> None:
         """Where a requester waits, the replacement was created before the backoff began."""
         key, occupancy = stuck.key, self._cluster.occupancy
-        launchers = self.pods.laid_over(key, occupancy.launchers(key))
+        launchers = self._cluster.launchers(key)
         others = [each for each in launchers if each.idle and each.uid != stuck.uid]
         if others and occupancy.demand(key).waiting:
             self._history.created(key, max(others, key=lambda each: each.created).name)
@@ -246,12 +245,12 @@ class Ledger:
         reason = "LauncherFinished" if launcher.finished else "LauncherReplaced"
         cause = launcher.finished or launcher.unschedulable or launcher.waiting or "not Ready"
         message = f"deleted launcher {launcher.name} on {launcher.node}: {cause}"
-        self.events.append(EventRecord(launcher, reason, message, once_per=launcher.uid))
+        self._context.events.append(EventRecord(launcher, reason, message, once_per=launcher.uid))
 
 
-def _scope(order: Order) -> Key:
+def _scope(write: Write) -> Key:
     """A staged create's refusals are kept under the name of the next config."""
-    return key_under(order.key, order.config)
+    return key_under(write.key, write.config)
 
 
 def key_under(key: Key, config: Ref) -> Key:

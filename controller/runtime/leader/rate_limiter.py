@@ -1,6 +1,7 @@
 """A token bucket that also obeys Retry-After."""
 
 import math
+import sys
 
 from cache.clock import Clock
 
@@ -16,20 +17,22 @@ class RateLimiter:
         self._paused_until = -math.inf
 
     @property
-    def has_token(self) -> bool:
-        return self._next_token_at() - self._clock.monotonic() <= 1e-9
+    def delay(self) -> float:
+        """The seconds until there is a token."""
+        next_at = max(self._full_at - self._headroom, self._paused_until)
+        return seconds if (seconds := next_at - self._clock.monotonic()) > 1e-9 else 0.0
 
-    async def wait(self) -> None:
-        """Until a token is there. It does not take one."""
-        while not self.has_token:
-            await self._clock.sleep(self._next_token_at() - self._clock.monotonic())
+    @property
+    def tokens(self) -> int:
+        if self.delay or not self._interval:
+            return 0 if self.delay else sys.maxsize
+        used = max(self._full_at - self._clock.monotonic(), 0.0)
+        return 1 + int(max(self._headroom - used, 0.0) / self._interval)
 
     async def take(self) -> None:
-        await self.wait()
+        while delay := self.delay:
+            await self._clock.sleep(delay)
         self._full_at = max(self._full_at, self._clock.monotonic()) + self._interval
 
     def pause(self, seconds: float) -> None:
         self._paused_until = max(self._paused_until, self._clock.monotonic() + seconds)
-
-    def _next_token_at(self) -> float:
-        return max(self._full_at - self._headroom, self._paused_until)

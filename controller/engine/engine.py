@@ -1,0 +1,128 @@
+"""The engine that the controller, the commands, the benchmarks and the tests all drive.
+
+It is synchronous and has no clock, so no other task can see it half way through a change.
+"""
+
+import sys
+from typing import Any, NamedTuple
+
+from controller.engine.changes import (
+    AssumedDryRun,
+    Availability,
+    Change,
+    Changed,
+    Lead,
+    Listed,
+    Record,
+    Resign,
+    Rewound,
+)
+from controller.engine.context import LogLine, Setup
+from controller.engine.term import Term
+from controller.engine.writes import Outcome, Write
+from controller.model.configs import Config, ServerConfig
+from controller.model.devices import DeviceClass, ResourceSlice
+from controller.model.names import Key
+from controller.model.nodes import Node
+from controller.model.pod_groups import PodGroup
+from controller.model.pods import GoPopulator, Launcher, Orphan, Requester
+from controller.model.population_policies import Policy
+from controller.planning.events import EventRecord
+from controller.state.cluster import Cluster
+from controller.state.counting import either
+from controller.state.options import Options
+
+
+class Step(NamedTuple):
+    writes: list[Write]
+    """To be sent now. Each must come back through `Engine.record`."""
+    events: list[EventRecord]
+    log: list[LogLine]
+
+
+class Engine:
+    def __init__(self, options: Options, setup: Setup | None = None) -> None:
+        self.setup = setup or Setup()
+        self.cluster = Cluster(options, self.setup.served)
+        self.term: Term | None = None
+        """All that holds only while we lead. Without it the engine only keeps its indexes."""
+
+    def apply(self, change: Change, now: float) -> None:
+        """Takes in a change, and makes dirty what it may affect."""
+        cluster, term = self.cluster, self.term
+        if term:
+            term.scheduler.advance(now)
+        match change:
+            case Changed(old, new):
+                both = old and new and type(old) is not type(new)
+                for before, after in ((old, None), (None, new)) if both else ((old, new),):
+                    if term:
+                        term.starts.observe(before, after, now)
+                    keys = self._index(before, after, now)
+                    if term:
+                        term.changed(before, after, keys, now)
+            case Listed(namespaces):
+                cluster.set_listed(namespaces)
+                if term:
+                    term.lists_changed(set(), now)
+            case Availability(api, namespace, problem):
+                affected = cluster.apply_availability(api, namespace, problem)
+                if term and affected is not None:
+                    term.lists_changed(affected, now)
+            case Rewound():
+                keys = cluster.rewind()
+                if term:
+                    term.statuses.forget_writes()
+                    term.lists_changed(keys, now)
+            case Lead() | Resign():
+                cluster.forget_leaders_state()
+                self.term = Term(self.setup, cluster, change, now) if type(change) is Lead else None
+            case AssumedDryRun(config, dry_run):
+                keys = cluster.apply_dry_run(config, dry_run)
+                if term:
+                    term.launchers.templates_changed(keys)
+
+    def step(self, now: float, most_writes: int = sys.maxsize) -> Step:
+        """Does a bounded slice of work: fires timers, allocates, plans, and hands out writes."""
+        if self.term is None:
+            return Step([], [], [])
+        writes, context = self.term.step(now, most_writes), self.term.context
+        step = Step(writes, context.events, context.log)
+        context.events, context.log = [], []
+        return step
+
+    def record(self, outcome: Outcome, now: float) -> None:
+        """Takes in the outcome of a write of the current term."""
+        assert self.term
+        self.term.record(outcome, now)
+
+    def next_wake(self) -> float | None:
+        """Returns when `step` is due, if nothing is applied or recorded before."""
+        return self.term.next_wake() if self.term else None
+
+    def _index(self, old: Any, new: Any, now: float) -> set[Key]:
+        """Both records are of one type, which mypy cannot follow. Returns the keys affected."""
+        cluster = self.cluster
+        record: Record = either(old, new)
+        match record:
+            case Launcher() | Requester():
+                return cluster.apply_pod(old, new, now)
+            case Node():
+                return cluster.apply_node(old, new, now)
+            case ResourceSlice():
+                return cluster.apply_slice(old, new, now)
+            case Policy():
+                return cluster.apply_policy(old, new, now)
+            case Config():
+                return cluster.apply_config(old, new, now)
+            case ServerConfig():
+                return cluster.apply_server_config(old, new, now)
+            case PodGroup():
+                return cluster.apply_group(old, new)
+            case Orphan():
+                return cluster.apply_orphan(old, new)
+            case DeviceClass():
+                cluster.apply_device_class(old, new)
+            case GoPopulator():
+                cluster.apply_go_populator(record, present=new is not None)
+        return set()

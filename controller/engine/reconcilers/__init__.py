@@ -1,0 +1,1 @@
+"""One reconciler for each kind of scope. It plans, makes a write, and takes in its outcome."""

@@ -1,0 +1,290 @@
+"""Reconciles keys: one action for each turn, each from a plan that is still fresh.
+
+Short turns mean that an urgent key never waits behind another key's many creates.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from controller.engine.changes import Record
+from controller.engine.context import Context, Retry
+from controller.engine.reconcilers.dry_runs import DryRuns
+from controller.engine.reconcilers.snapshotting import build_snapshot
+from controller.engine.reconcilers.tracker import WriteTracker, key_under
+from controller.engine.scheduling.scheduler import Work
+from controller.engine.writes import Lane, Outcome, Priority, Write
+from controller.model.configs import Config, ServerConfig
+from controller.model.devices import ResourceSlice
+from controller.model.names import Key
+from controller.model.nodes import Node
+from controller.model.pods import Launcher, Requester
+from controller.model.population_policies import Policy
+from controller.planning.actions import (
+    Action,
+    Delete,
+    MarkStuck,
+    Patch,
+    is_housekeeping,
+    is_staging,
+)
+from controller.planning.builder import PlanBuilder
+from controller.planning.events import events_for
+from controller.planning.pacer import RolloutPacer
+from controller.planning.plan import plan
+from controller.planning.plans import Decision, Progress
+from controller.planning.snapshots import Snapshot
+from controller.planning.staging import progress_of
+from controller.state.counting import either, put
+
+_KEYS_SWEPT_PER_STEP = 1000
+_LONG_LINE = 100
+_WATCH_EVENT_SECONDS = 0.5
+
+
+class Launchers:
+    def __init__(self, context: Context, dry_runs: DryRuns) -> None:
+        self._context, self._dry_runs = context, dry_runs
+        self._cluster, self._scheduler = context.cluster, context.scheduler
+        self._allocator = context.allocator
+        self._pacer = RolloutPacer(context.cluster)
+        self._tracker = WriteTracker(context, dry_runs)
+        self._sweeps: deque[Iterator[Key]] = deque()
+        self._templates_changed = True
+        self._refused_policies = 0
+        self._fresh: dict[Key, Decision] = {}
+        """The plans of this step that have actions. A write uses one if nothing came between."""
+        self._minor: set[Key] = set()
+        """The keys whose write is under way, and whose plan called for nothing but patches."""
+
+    @property
+    def has_work(self) -> bool:
+        """Whether `prepare` has more to do."""
+        waiting = self._sweeps or self._dry_runs.affected_keys
+        return bool(waiting or self._templates_changed or self._allocator.has_work)
+
+    def take_up(self, served: str) -> None:
+        """Has every key of a namespace planned, or with "" of all."""
+        self._allocator.touch_nodes(self._cluster.types.nodes)
+        self._sweeps.append(self._cluster.keys_to_take_up(served))
+
+    def changed(self, old: Record | None, new: Record | None, keys: set[Key], now: float) -> None:
+        record = either(old, new)
+        if isinstance(record, Launcher) and not keys:
+            return
+        if isinstance(record, Launcher | Requester | ResourceSlice):
+            self._allocator.touch_nodes((record.node,))
+        elif isinstance(record, Node):
+            self._allocator.touch_nodes((record.name,))
+            refused = len(self._cluster.types.refused)
+            self._templates_changed |= refused != self._refused_policies
+            self._refused_policies = refused
+        elif isinstance(record, Policy | Config):
+            self._templates_changed = True
+        if old is None and isinstance(new, Launcher) and self._is_our_create(new):
+            # The reply is about to come, and the key is planned then.
+            self._scheduler.timers.set(new.key, now + _WATCH_EVENT_SECONDS, Priority.BULK)
+            keys = keys - {new.key}
+        self._mark(keys, _priority_of(old, new))
+
+    def templates_changed(self, keys: Iterable[Key]) -> None:
+        self._templates_changed = True
+        self._sweep(keys)
+
+    def lists_changed(self, keys: set[Key]) -> None:
+        """A relist can settle a write without any event for it."""
+        self.templates_changed(keys | self._cluster.drop_observed_writes())
+
+    def prepare(self, now: float) -> bool:
+        """Does a slice of what must precede planning. Returns whether keys may be planned."""
+        self._fresh.clear()
+        if keys := self._dry_runs.affected_keys:
+            self._dry_runs.affected_keys = []
+            self.templates_changed(key for each in keys for key in each)
+        if self._templates_changed:
+            self._templates_changed = False
+            self._allocator.touch_policies()
+            self._pacer.refresh(lambda key, digest: self._judge(key, digest, now), self._synced)
+        if self._sweeps:
+            swept = list(islice(self._sweeps[0], _KEYS_SWEPT_PER_STEP))
+            if len(swept) < _KEYS_SWEPT_PER_STEP:
+                self._sweeps.popleft()
+            self._allocator.touch_nodes(key.node for key in swept)
+            for key in swept:
+                short = self._cluster.looks_short(key)
+                self._scheduler.mark(key, Priority.BULK if short else Priority.SWEEP)
+        self._scheduler.mark_all(self._allocator.step(now, self._synced), Priority.BULK)
+        return not self._allocator.is_placing
+
+    def decision(self, key: Key, now: float) -> Decision:
+        """Returns the key's plan as things stand. It changes nothing."""
+        snapshot = build_snapshot(key, self._cluster, self._allocator, self._pacer)
+        return Decision(snapshot, plan(snapshot, now, self._cluster.options))
+
+    def plan(self, scope: Key, cause: Priority, now: float) -> Work:
+        decision = self._decide(scope, now)
+        actions, wake_at = decision.plan.actions, decision.plan.wake_at
+        if not actions:
+            return Work(None, wake_at)
+        self._fresh[scope] = decision
+        return Work(_urgency(decision, cause), wake_at, _is_minor(actions[0]))
+
+    def begin(self, scope: Key, priority: Priority, now: float) -> Write | None:
+        fresh = self._fresh.pop(scope, None)
+        is_stale = scope in self._scheduler.dirty or self._allocator.has_work
+        snapshot, outcome = fresh if fresh and not is_stale else self._decide(scope, now)
+        if not outcome.actions:
+            return None
+        action = _next_to_try(outcome.actions, self._scheduler.failures(scope))
+        write = self._tracker.begin(snapshot, action, priority, now)
+        if isinstance(action, Delete):
+            # What other launchers are worth depends on which copies of a model are left.
+            self._fresh.clear()
+        if write and _is_minor(outcome.actions[0]):
+            self._minor.add(scope)
+        return write
+
+    def record(self, outcome: Outcome, now: float) -> Retry | None:
+        key, problem = outcome.write.key, self._tracker.record(outcome, now)
+        self._cluster.drop_observed(key)
+        self._allocator.touch_nodes((key.node,))
+        if not problem:
+            self._minor.discard(key)
+        return Retry(problem) if problem else None
+
+    def has_only_minor_work(self, key: Key) -> bool:
+        """For a key whose write has just failed."""
+        was_minor = key in self._minor
+        self._minor.discard(key)
+        return was_minor
+
+    def written(self, key: Key, priority: Priority, now: float) -> None:
+        """Has a key planned again after a write that needs no retry."""
+        line = self._scheduler.stats[Lane.LAUNCHERS].depth
+        if priority is Priority.BULK and line > _LONG_LINE and self._cluster.pod_writes.of(key):
+            # Nothing is lost by planning it once, when its watch event comes.
+            self._scheduler.timers.set(key, now + _WATCH_EVENT_SECONDS, priority)
+        else:
+            self._scheduler.mark(key, priority)
+
+    def _synced(self, namespace: str) -> bool:
+        return self._context.synced(namespace)
+
+    def _is_our_create(self, launcher: Launcher) -> bool:
+        """Whether it is the Pod of a create that is under way."""
+        return self._tracker.creating.get(launcher.key) == launcher.name
+
+    def _mark(self, keys: set[Key], priority: Priority) -> None:
+        if len(keys) > _KEYS_SWEPT_PER_STEP:
+            self._sweep(keys)
+        else:
+            self._allocator.touch_nodes(key.node for key in keys)
+            self._scheduler.mark_all(sorted(keys), priority)
+
+    def _sweep(self, keys: Iterable[Key]) -> None:
+        """Marks keys over several steps, those first that seem to lack launchers."""
+        if keys:
+            self._sweeps.append(iter(keys))
+
+    def _decide(self, key: Key, now: float) -> Decision:
+        """Plans a key, takes or frees its place in a rollout, and drops what has ended."""
+        cluster = self._cluster
+        if cluster.history.graces.expire(key, now):
+            self._mark(set(cluster.occupancy.keys_on(key.node)), Priority.BULK)
+        if cluster.drop_observed(key):
+            self._allocator.touch_nodes((key.node,))
+        moved = self._allocator.refresh(key.node, now)
+        self._scheduler.mark_all(moved - {key}, Priority.BULK)
+        decision = self.decision(key, now)
+        self._settle(decision, now)
+        return decision
+
+    def _judge(self, key: Key, template_hash: str, now: float) -> Progress:
+        cluster = self._cluster
+        launchers = cluster.launchers(key)
+        own = [x for x in launchers if x.template_hash == template_hash and not x.terminating]
+        snapshot = Snapshot(key, None, None, were_ready=cluster.history.were_ready)
+        return progress_of(own, PlanBuilder(snapshot, now, cluster.options))
+
+    def _settle(self, decision: Decision, now: float) -> None:
+        snapshot, outcome = decision
+        key, history, counts = snapshot.key, self._cluster.history, outcome.counts
+        if outcome.backoff_over:
+            history.end_backoff(key)
+        if snapshot.refusal and not counts.refusal:
+            history.end_refusal(key)
+        tainted = bool(counts.blocked) and not counts.cordoned
+        self._dry_runs.note_needs(
+            key.config_ref, key.node, missing=counts.missing > 0, tainted=tainted
+        )
+        if snapshot.staged_hashes:
+            self._settle_staging(decision, now)
+        self._allocator.planned(key)
+        if next_in_line := self._pacer.settle(key, outcome):
+            self._scheduler.mark_all(sorted(next_in_line - {key}), Priority.BULK)
+        if self._context.counts.set(key, counts):
+            self._context.changed_namespaces.add(key.namespace)
+        if snapshot.revision:
+            config = self._cluster.configs[key.config_ref]
+            self._context.events += events_for(config, snapshot, outcome)
+
+    def _settle_staging(self, decision: Decision, now: float) -> None:
+        snapshot, staged = decision.snapshot, decision.plan.counts.staged
+        key, history = snapshot.key, self._cluster.history
+        if snapshot.staging:
+            config, missing = (key.namespace, snapshot.staging.config), staged.missing > 0
+            tainted = missing and bool(snapshot.node and snapshot.node.taints and staged.problem)
+            self._dry_runs.note_needs(config, key.node, missing=missing, tainted=tainted)
+            if not missing:
+                history.end_refusal(key_under(key, config))
+        before = history.staged.get(key.config_ref, {})
+        in_use = {
+            digest: each
+            for digest, each in before.items()
+            if now < (each.until or math.inf)
+            or self._cluster.occupancy.nodes_with(key.config_ref, digest)
+        }
+        if in_use != before:
+            put(history.staged, key.config_ref, in_use or None)
+            history.touch()
+
+
+def _priority_of(old: Record | None, new: Record | None) -> Priority:
+    if isinstance(new, Requester | ServerConfig):
+        return Priority.WAITING_REQUESTER
+    if isinstance(old, Launcher):
+        is_repair = not isinstance(new, Launcher) or not new.live or new.requester != old.requester
+        return Priority.REPAIR if is_repair else Priority.BULK
+    return Priority.BULK
+
+
+def _urgency(decision: Decision, cause: Priority) -> Priority:
+    """Returns the priority of whoever waits for the plan's first action."""
+    snapshot, counts, first = decision.snapshot, decision.plan.counts, decision.plan.actions[0]
+    # When a whole fleet is stuck at once, labelling it must not come before any launcher.
+    if is_housekeeping(first):
+        return Priority.RETRY
+    if isinstance(first, Delete) and snapshot.target.holds_refill:
+        return Priority.WAITING_REQUESTER
+    keeps_being_refused = counts.refusal and snapshot.refusal and snapshot.refusal.attempts > 2
+    if counts.waiting and counts.missing and not keeps_being_refused:
+        return Priority.WAITING_REQUESTER
+    if counts.refusal:
+        return Priority.RETRY
+    if is_staging(first):
+        return Priority.SWEEP
+    return Priority.BULK if cause >= Priority.SWEEP else max(cause, Priority.REPAIR)
+
+
+def _is_minor(action: Action) -> bool:
+    return isinstance(action, Patch | MarkStuck)
+
+
+def _next_to_try(actions: tuple[Action, ...], failures: int) -> Action:
+    """An action that keeps failing gives way to other kinds first, and then to its own."""
+    if not failures:
+        return actions[0]
+    leaders = {type(action): action for action in reversed(actions)}.values()
+    in_turn = sorted(actions, key=lambda action: action not in leaders)
+    return in_turn[failures % len(in_turn)]

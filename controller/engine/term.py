@@ -1,0 +1,214 @@
+"""One spell as leader: what each change makes dirty, and the cycle that a step runs."""
+
+from collections import Counter
+from typing import Any
+
+from controller.allocation.allocator import Allocator
+from controller.engine.changes import Lead, Record
+from controller.engine.context import Context, LogLine, Reconciler, Retry, Setup
+from controller.engine.reconcilers.device_classes import DeviceClasses
+from controller.engine.reconcilers.dry_runs import DryRuns
+from controller.engine.reconcilers.launchers import Launchers
+from controller.engine.reconcilers.statuses import Statuses
+from controller.engine.scheduling.scheduler import Scheduler
+from controller.engine.writes import Lane, Outcome, Priority, Scope, Write, lane_of
+from controller.model.configs import Config, ServerConfig
+from controller.model.devices import DeviceClass
+from controller.model.names import Key
+from controller.model.nodes import Node
+from controller.model.pods import GoPopulator, Requester
+from controller.model.population_policies import Policy
+from controller.reporting.starts import Starts
+from controller.state import saved
+from controller.state.cluster import Cluster
+from controller.state.counting import either
+
+# A few milliseconds of work, after which replies and watch events get their turn.
+_PLANS_PER_STEP = 100
+_FAILURES_BEFORE_A_WARNING = 3
+
+
+class Term:
+    def __init__(self, setup: Setup, cluster: Cluster, lead: Lead, now: float) -> None:
+        several = len(setup.served) > 1 or setup.served == ("",)
+        self.scheduler = Scheduler(setup.max_in_flight, several_namespaces=several)
+        self.scheduler.advance(now)
+        allocator = Allocator(cluster)
+        allocator.shares.follows_leader = lead.preview
+        seed = f"{setup.seed}/{now}"
+        self.context = context = Context(
+            setup, cluster, self.scheduler, allocator, self.synced, seed
+        )
+        self.dry_runs = DryRuns(context)
+        self.launchers = Launchers(context, self.dry_runs)
+        self.statuses = Statuses(context)
+        self.device_classes = DeviceClasses(context)
+        self.starts = Starts(cluster)
+        self.taken_up: set[str] = set()
+        """The served namespaces whose history has been restored."""
+        self.assessed = False
+        """Whether every key has been planned once, so that the counts are whole."""
+        self.keys_dirtied = 0
+        self.results: Counter[bool] = Counter()
+        """The writes for keys, by whether they succeeded."""
+        self._cluster, self._preview = cluster, lead.preview
+        self._histories = dict(lead.histories)
+        self._parked: dict[str, dict[Scope, Priority]] = {}  # by namespace
+        self._reconcilers: dict[Lane, Reconciler[Any]] = {
+            Lane.LAUNCHERS: self.launchers,
+            Lane.DRY_RUNS: self.dry_runs,
+            Lane.CONFIG_STATUSES: self.statuses,
+            Lane.POLICY_STATUSES: self.statuses,
+            Lane.DEVICE_CLASSES: self.device_classes,
+        }
+        self.lists_changed(set(), now)
+
+    @property
+    def planned(self) -> bool:
+        """Whether the plans reflect every change that has been applied."""
+        return not (self.scheduler.dirty or self.launchers.has_work)
+
+    def synced(self, namespace: str) -> bool:
+        """Nothing is decided from a list that is partial, failed or half swapped in."""
+        served = self._cluster.served_as(namespace)
+        return served in self._cluster.listed and served in self.taken_up
+
+    def history(self, now: float) -> saved.Saved:
+        """Returns what to save. A namespace that is not taken up yet keeps what was loaded."""
+        history = saved.capture(self._cluster, now)
+        for namespace, loaded in self._histories.items():
+            if namespace in loaded.configs:
+                history.configs[namespace] = loaded.configs[namespace]
+        return history
+
+    def changed(self, old: Record | None, new: Record | None, keys: set[Key], now: float) -> None:
+        record, namespaces = either(old, new), self.context.changed_namespaces
+        self.keys_dirtied += len(keys)
+        self.launchers.changed(old, new, keys, now)
+        if isinstance(record, Policy | Config):
+            namespaces.add(record.meta.namespace)
+            if isinstance(record, Config):
+                self.dry_runs.configs_changed(record.meta.namespace)
+        elif isinstance(record, Requester | ServerConfig | GoPopulator):
+            namespaces.add(record.namespace)
+        elif isinstance(record, Node):
+            namespaces.add("")
+        elif isinstance(record, DeviceClass):
+            self.device_classes.changed(record.name)
+
+    def lists_changed(self, keys: set[Key], now: float) -> None:
+        """Takes up the namespaces whose lists have become whole, and resumes those that paused."""
+        cluster = self._cluster
+        for served in sorted(cluster.listed - self.taken_up):
+            for namespace in [each for each in self._histories if served in ("", each)]:
+                saved.restore(cluster, self._histories.pop(namespace), namespace, now)
+            self.taken_up.add(served)
+            self.launchers.take_up(served)
+        for namespace in list(filter(self.synced, self._parked)):
+            for scope, priority in self._parked.pop(namespace).items():
+                self.scheduler.mark(scope, priority)
+        self.launchers.lists_changed(keys)
+        self.dry_runs.configs_changed("")
+        self.device_classes.lists_changed()
+        self.context.changed_namespaces.add("")
+
+    def step(self, now: float, most_writes: int) -> list[Write]:
+        scheduler = self.scheduler
+        # 1. Timers that are due make their scopes dirty.
+        scheduler.advance(now)
+        scheduler.release_due()
+        # 2. The decisions across keys come first, as each key's plan reads them.
+        try:
+            if not self.launchers.prepare(now):
+                return []
+        except Exception as fault:  # The keys can still be planned with their last targets.
+            self.context.log.append(LogLine("cannot allocate", fault=fault))
+        # 3. Dirty scopes are planned, and those that need a write are queued.
+        for _ in range(_PLANS_PER_STEP):
+            if (dirty := scheduler.next_dirty()) is None:
+                break
+            self._plan(*dirty, now)
+        # 4. What sums up many keys is brought up to date.
+        self.assessed |= self.planned and bool(self.taken_up)
+        try:
+            if not self._preview:
+                self.device_classes.refresh(now)
+                if self.planned:
+                    self.statuses.refresh(now)
+        except Exception as fault:  # Launchers matter more than their status.
+            self.context.log.append(LogLine("cannot work out the statuses", fault=fault))
+        # 5. Writes go out by priority, as slots allow.
+        writes: list[Write] = []
+        for _ in range(_PLANS_PER_STEP):
+            if len(writes) >= most_writes or (ready := scheduler.next_write()) is None:
+                break
+            writes += filter(None, [self._begin(*ready, now)])
+        return writes
+
+    def record(self, outcome: Outcome, now: float) -> None:
+        scheduler, scope, failure = self.scheduler, outcome.write.scope, outcome.failure
+        scheduler.advance(now)
+        lane = lane_of(scope)
+        try:
+            retry = self._reconcilers[lane].record(outcome, now)
+        except Exception as fault:
+            self._note_fault(scope, fault)
+            return
+        if failure and failure.by_admission and failure.retry_after:
+            scheduler.slots[lane].pause(scope.namespace, now, failure.retry_after)
+        self.results[retry is None] += lane is Lane.LAUNCHERS
+        if retry:
+            self._retry(outcome, retry)
+            scheduler.mark(scope, outcome.write.priority)
+        elif isinstance(scope, Key):
+            self.launchers.written(scope, scheduler.done(scope), now)
+        else:
+            scheduler.mark(scope, scheduler.done(scope))
+
+    def next_wake(self) -> float | None:
+        if not self.planned:
+            return self.scheduler.now
+        moments = [self.scheduler.next_wake(), self.context.allocator.wake_at]
+        if not self._preview:
+            moments += (self.statuses.wake_at, self.device_classes.wake_at)
+        return min((at for at in moments if at is not None), default=None)
+
+    def _plan(self, scope: Scope, cause: Priority, now: float) -> None:
+        if scope.namespace and not self.synced(scope.namespace):
+            parked = self._parked.setdefault(scope.namespace, {})
+            parked[scope] = min(cause, parked.get(scope, cause))
+            return
+        try:
+            work = self._reconcilers[lane_of(scope)].plan(scope, cause, now)
+        except Exception as fault:  # A fault in one scope must not stop the others.
+            self.context.log.append(LogLine("cannot plan", {"key": str(scope)}, fault=fault))
+            self.scheduler.timers.set(scope, now + 1, Priority.RETRY)
+        else:
+            self.scheduler.planned(scope, work)
+
+    def _begin(self, scope: Scope, priority: Priority, now: float) -> Write | None:
+        write = None
+        try:
+            if not scope.namespace or self.synced(scope.namespace):
+                write = self._reconcilers[lane_of(scope)].begin(scope, priority, now)
+        except Exception as fault:
+            self._note_fault(scope, fault)
+            return None
+        if write is None:
+            self.scheduler.mark(scope, self.scheduler.done(scope))
+        return write
+
+    def _retry(self, outcome: Outcome, retry: Retry) -> None:
+        scope, failure = outcome.write.scope, outcome.failure
+        lasts = self.scheduler.failures(scope) == _FAILURES_BEFORE_A_WARNING
+        warning = lasts and isinstance(scope, Key) and not (failure and failure.uncertain)
+        fields = {"key": str(scope), "error": retry.problem}
+        self.context.log.append(LogLine("a request failed and will be retried", fields, warning))
+        at_least = max(retry.at_least, failure.retry_after if failure else 0.0)
+        # A webhook may refuse every patch, and that must not slow the key's repairs.
+        minor = isinstance(scope, Key) and self.launchers.has_only_minor_work(scope)
+        self.scheduler.failed(scope, at_least, minor=minor)
+
+    def _note_fault(self, scope: Scope, fault: Exception) -> None:
+        self.context.log.append(LogLine("cannot reconcile", {"key": str(scope)}, fault=fault))
+        self.scheduler.failed(scope)

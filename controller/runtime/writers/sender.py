@@ -1,0 +1,75 @@
+"""Sends any write of the engine, and reports what the API server answered."""
+
+import msgspec
+
+from cache.clock import Clock
+from cache.errors import ApiError
+from cache.protocol import identify, read_reply
+from controller.engine.writes import Outcome, PatchSelector, PatchStatus, ReadColumns, Write
+from controller.model.fields import Json
+from controller.model.wire import split_custom, version_number
+from controller.planning.actions import DeleteGroup, PutGroup
+from controller.runtime.failures import failure_from
+from controller.runtime.kinds import CONFIGS, DEVICE_CLASSES, POLICIES
+from controller.runtime.leader.client import LeaderClient
+from controller.runtime.telemetry.metrics import Metrics
+from controller.runtime.writers.pod_groups import PodGroupWriter
+from controller.runtime.writers.pods import PodWriter
+from controller.state.options import Options
+
+_AS_TABLE = {"Accept": "application/json;as=Table;v=v1;g=meta.k8s.io"}
+_RESOURCES = {"config": CONFIGS, "policy": POLICIES}
+
+
+class _Table(msgspec.Struct, rename="camel"):
+    column_definitions: list[Json] | None = None
+
+
+_TABLE = msgspec.json.Decoder(_Table)
+
+
+class Sender:
+    def __init__(
+        self, client: LeaderClient, options: Options, metrics: Metrics, clock: Clock
+    ) -> None:
+        self._client = client
+        self._pods, self._groups = (
+            PodWriter(client, options, metrics, clock),
+            PodGroupWriter(client),
+        )
+
+    async def send(self, write: Write) -> Outcome:
+        try:
+            match request := write.request:
+                case PutGroup() | DeleteGroup():
+                    return await self._groups.send(write, request)
+                case PatchStatus():
+                    return await self._patch_status(write, request)
+                case ReadColumns():
+                    return await self._read_columns(write, request)
+                case PatchSelector():
+                    path = DEVICE_CLASSES.path(name=write.name)
+                    identify(await self._client.send("PATCH", path, write.body))
+                    return Outcome(write)
+                case _:
+                    return await self._pods.send(write, request)
+        except ApiError as error:
+            return Outcome(write, failure_from(error))
+
+    async def _patch_status(self, write: Write, request: PatchStatus) -> Outcome:
+        resource, namespace = _RESOURCES[request.kind], write.scope.namespace
+        reply = await self._client.send(
+            "PATCH",
+            resource.path(namespace, write.name, "status"),
+            write.body,
+            needed_for=f"writing the status of {resource} in {namespace}",
+        )
+        meta, _, status = read_reply(split_custom, reply)
+        return Outcome(write, status=status, version=version_number(meta.resource_version))
+
+    async def _read_columns(self, write: Write, request: ReadColumns) -> Outcome:
+        path = _RESOURCES[request.kind].path(write.scope.namespace)
+        query = {"limit": "1", "includeObject": "None"}
+        reply = await self._client.send("GET", path, query=query, headers=_AS_TABLE)
+        columns = read_reply(_TABLE.decode, reply).column_definitions or ()
+        return Outcome(write, columns=tuple(str(each.get("name")) for each in columns))
