@@ -48,6 +48,9 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices]
     verbs: [list, watch]
@@ -63,6 +66,13 @@ rules:
   - apiGroups: [fma.llm-d.ai]
     resources: [launcherpopulationpolicies/status, launcherconfigs/status]
     verbs: [patch]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list, watch, create]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    resourceNames: [launcher-populator-bound-launchers]
+    verbs: [patch, delete]
   - apiGroups: [scheduling.run.ai]
     resources: [podgroups]
     verbs: [list, watch, create, patch, delete]
@@ -228,3 +238,47 @@ spec:
               drop:
               - ALL
             readOnlyRootFilesystem: true
+---
+# Source: launcher-populator/templates/bound-launcher-policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: "bound-launchers.launcher-populator.launcher-populator"
+  labels:
+    app.kubernetes.io/instance: launcher-populator
+    app.kubernetes.io/name: launcher-populator
+    app.kubernetes.io/version: 0.2.0
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    objectSelector:
+      matchLabels:
+        app.kubernetes.io/component: launcher
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods]}
+  matchConditions:
+    # Where all controllers share one account, only the collector gives a propagation policy.
+    - name: by-the-garbage-collector
+      expression: >-
+        request.userInfo.username == 'system:serviceaccount:kube-system:generic-garbage-collector' ||
+        (request.userInfo.username == 'system:kube-controller-manager' &&
+        has(request.options.propagationPolicy))
+  validations:
+    - expression: >-
+        oldObject.metadata.?annotations[?'dual-pods.llm-d.ai/requester'].orValue('') == '' ||
+        has(oldObject.metadata.deletionTimestamp) ||
+        has(namespaceObject.metadata.deletionTimestamp)
+      message: this launcher serves a requester, so it stays until FMA releases it
+---
+# Source: launcher-populator/templates/bound-launcher-policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: "bound-launchers.launcher-populator.launcher-populator"
+  labels:
+    app.kubernetes.io/instance: launcher-populator
+    app.kubernetes.io/name: launcher-populator
+    app.kubernetes.io/version: 0.2.0
+spec:
+  policyName: "bound-launchers.launcher-populator.launcher-populator"
+  validationActions: [Deny]

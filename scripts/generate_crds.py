@@ -31,6 +31,8 @@ SCALARS: dict[str, Json] = {
 }
 # Server-side apply cannot empty a map that it merges, and an empty selector has a meaning.
 ATOMIC = {"x-kubernetes-map-type": "atomic"}
+# A later FMA may add fields, which a swap to these CRDs must not drop from stored objects.
+KEEPS_UNKNOWN = {"x-kubernetes-preserve-unknown-fields": True}
 COUNTS = {
     "nodes": ("Nodes", "Nodes that it applies to."),
     "wanted": ("Wanted", "Launchers that it calls for."),
@@ -130,6 +132,7 @@ CONFIG = record(
     "What a launcher looks like.",
     "maxInstances",
     maxInstances=go("int32", "The most model instances that one launcher holds.", minimum=1),
+    inferencePorts=go("[]int32", "The ports for its models. Read by FMA v0.7.1 and later."),
     podTemplate=record(
         "Any edit here replaces the idle launchers.",
         metadata=record(
@@ -146,14 +149,14 @@ SERVER_CONFIG = record(
     "modelServerConfig",
     launcherConfigName=go("string", "The LauncherConfig that its requesters need."),
     modelServerConfig=record(
-        "Read by FMA's binder only.",
-        "port",
+        "How the model is served. Any edit here makes FMA delete its sleepers.",
         port=go("int32", "The port that the server listens on.", minimum=1, maximum=65535),
         options=go("string", "The server's command-line options."),
         env_vars=go("map[string]string"),
         labels=go("map[string]string"),
         annotations=go("map[string]string"),
-    ),
+    )
+    | KEEPS_UNKNOWN,
 )
 
 
@@ -164,7 +167,7 @@ def definition(kind: str, plural: str, short: str, spec: Json, *, counted: bool 
         apiVersion=go("string"),
         kind=go("string"),
         metadata={"type": "object"},
-        spec=spec,
+        spec=spec | KEEPS_UNKNOWN,
         status=status(counted=counted, rolls_out=spec is CONFIG),
     )
     columns: list[Json] = [

@@ -32,11 +32,12 @@ async def log_in(cluster: Cluster, user: User) -> Login:
         insecure=cluster.insecure_skip_tls_verify,
         tls_server_name=cluster.tls_server_name,
         proxy=cluster.proxy_url,
-        authorization=_authorization(user),
         impersonation=_impersonation(user),
     )
-    if cluster.server.startswith("https://"):
-        _add_certificates(login, cluster, user)
+    if not cluster.server.startswith("https://"):
+        return login  # As kubectl, we send no credentials in the clear.
+    login.authorization = _authorization(user)
+    _add_certificates(login, cluster, user)
     if user.exec and not (login.authorization or login.certificate):
         await exec_plugin.add_credential(login, user.exec, cluster)
     return login

@@ -1,160 +1,188 @@
-"""Recomputes each changed node or policy once for a batch, and finds the keys that it moves."""
+"""Keeps the decisions across keys up to date, a slice at a time, and finds the keys they move."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 
-from msgspec import Struct
+from msgspec import structs
 
+from controller.allocation.account import NodeAccount, budget_of
 from controller.allocation.device_offers import DeviceOffers
-from controller.allocation.fit import hold_all
-from controller.allocation.memory_budget import IdleLimit, idle_limits
-from controller.allocation.reclaim import Reclaim, reclaim
+from controller.allocation.fit import memory_of
+from controller.allocation.giving_way import GivingWay, Guess, NodePods, make_room
+from controller.allocation.memory_budget import Division, divide
+from controller.allocation.quota import QuotaVictims
+from controller.allocation.reasons import DeleteReason
 from controller.allocation.shares import Shares
-from controller.model.names import Key, title
-from controller.model.pods import Launcher
+from controller.allocation.takeover import grace_surplus
+from controller.allocation.targets import NO_TARGET, Target, targets_of
+from controller.model.names import Key
 from controller.state.cluster import Cluster
 from controller.state.counting import put
-from controller.state.refusals import QuotaLack
+from controller.state.timers import Timers
 
-
-class Target(Struct, frozen=True):
-    """What the decisions across keys mean for one key, besides its share of a total."""
-
-    limit: IdleLimit | None = None
-    victim: str = ""
-    """The UID of a launcher that must give way."""
-    yields_to: str = ""
-    """The launcher that room is being made for. If a requester waits, nothing is refilled."""
-    holds_refill: bool = False
-
-
-NO_TARGET = Target()
+# Each is some milliseconds of work.
+_NODES_PER_STEP = 50
+_UNITS_PER_STEP = 100
 
 
 class Allocator:
     def __init__(self, cluster: Cluster) -> None:
-        self.shares = Shares(cluster, self._most_by_budget)
+        self.shares = Shares(cluster)
         self.devices = DeviceOffers(cluster)
+        self.quota = QuotaVictims(cluster)
+        self.lists_wanted: dict[str, bool] = {}
+        """The nodes whose Pods must be listed, each with whether a requester waits for that."""
         self._cluster = cluster
-        self._changed_nodes: set[str] = set()
+        self._dirty: dict[str, bool] = {}  # by node: whether it changed, and not only its shares
         self._policies_changed = True
-        self._limits: dict[str, dict[Key, IdleLimit]] = {}  # by node
-        self._reclaims: dict[str, Reclaim] = {}  # by node
-        self._quota_victims: dict[Key, str] = {}
+        self._balancing: Iterator[object] | None = None
+        self._is_balanced = True
+        self._new_to: dict[str, set[str]] = {}  # by served namespace, the nodes not looked at yet
+        self._targets: dict[str, dict[Key, Target]] = {}  # by node
+        self._pods: dict[str, NodePods] = {}
+        self._guesses: dict[str, Guess] = {}
+        self._timers: Timers[str, None] = Timers()
 
     @property
     def wake_at(self) -> float | None:
-        """When `step` has something to do even if nothing changes."""
-        if not self._reclaims:
-            return None
-        waiting = (each.next_at for each in self._reclaims.values() if not each.victim)
-        return min(filter(None, waiting), default=None)
-
-    is_placing = False
+        return self._timers.first()
 
     @property
     def has_work(self) -> bool:
-        return bool(self._changed_nodes or self._policies_changed)
+        return bool(self._dirty or self._policies_changed or not self._is_balanced)
 
     @property
-    def has_seen_all(self) -> bool:
-        return not self.has_work
-
-    def refresh(self, node: str, now: float) -> set[Key]:
-        return self._allocate_node(node, now) if node in self._changed_nodes else set()
+    def is_placing(self) -> bool:
+        """Whether shares may yet move. No key may be planned from those half way."""
+        return bool(self.shares.totals) and self.has_work
 
     def touch_nodes(self, nodes: Iterable[str]) -> None:
-        self._changed_nodes.update(nodes)
+        self._dirty.update(dict.fromkeys(nodes, True))
 
     def touch_policies(self) -> None:
         """For a change of any policy, config or dry run."""
         self._policies_changed = True
 
+    def take_up(self, served: str, *, gives_grace: bool) -> None:
+        self.touch_nodes(self._cluster.types.nodes)
+        if gives_grace and self._cluster.types.nodes:
+            self._new_to[served] = set(self._cluster.types.nodes)
+
+    def note_pods(self, node: str, pods: NodePods) -> None:
+        self._pods[node] = pods
+        self.lists_wanted.pop(node, None)
+        self.touch_nodes((node,))
+
     def target(self, key: Key) -> Target:
-        limits, claim = self._limits.get(key.node), self._reclaims.get(key.node)
-        victim = self._quota_victims.get(key, "")
-        if victim and not any(each.uid == victim for each in self._staged_at(key)):
-            victim = ""
-        if not (limits or claim or victim):
-            return NO_TARGET
-        limit = limits.get(key) if limits else None
-        across = self._cluster.options.reclaim_across_namespaces
-        if claim is None or not (across or claim.claimant.namespace == key.namespace):
-            return Target(limit, victim, "a current launcher that lacks quota" if victim else "")
-        if claim.victim and claim.victim.key == key:
-            victim = claim.victim.uid
-        claimant = title((claim.claimant.namespace, claim.claimant.name), (key.namespace,))
-        waited_for = ", which a requester waits for" if claim.for_requester else ""
-        return Target(limit, victim, f"launcher {claimant}{waited_for}", claim.for_requester)
+        on_node = self._targets.get(key.node)
+        target = on_node.get(key, NO_TARGET) if on_node else NO_TARGET
+        if victims := self.quota.victims_at(key):
+            gave_way = {**target.victims, **dict.fromkeys(victims, DeleteReason.GAVE_WAY)}
+            return structs.replace(
+                target,
+                victims=gave_way,
+                yields_to=target.yields_to or "a current launcher that lacks quota",
+                for_requester=target.for_requester or any(victims.values()),
+            )
+        return target
 
     def step(self, now: float, synced: Callable[[str], bool]) -> set[Key]:
-        """Node budgets come first, and totals are spread over what they leave."""
-        if (wake_at := self.wake_at) and wake_at <= now:
-            self._changed_nodes.update(self._reclaims)
-        if not (self._changed_nodes or self._policies_changed):
-            return set()
-        nodes, self._changed_nodes = self._changed_nodes, set()
-        dirty: set[Key] = set()
+        """Does a slice of the work that is due. Returns the keys to plan again."""
+        self.touch_nodes(node for node, _ in self._timers.due(now))
         if self._policies_changed:
-            self._policies_changed = False
-            dirty |= self.shares.refresh(synced)
-        dirty |= self.shares.update(nodes, synced)
-        for node in nodes | {key.node for key in dirty}:
-            dirty |= self._allocate_node(node, now)
-        return dirty
+            self._policies_changed, self._balancing, self._is_balanced = False, None, False
+            self.touch_nodes(self.shares.refresh(synced))
+        moved: set[Key] = set()
+        if self._balancing is None:
+            for node in list(islice(reversed(self._dirty), _NODES_PER_STEP)):
+                moved |= self.refresh(node, now)
+            if not (self._dirty or self._is_balanced):
+                self._is_balanced = self.shares.is_balanced()
+                self._balancing = None if self._is_balanced else self.shares.balance(now)
+        if self._balancing and len([*islice(self._balancing, _UNITS_PER_STEP)]) < _UNITS_PER_STEP:
+            self._balancing = None
+        if self._balancing is None and self.shares.moved:
+            moved |= self.shares.moved
+            self._dirty = (
+                dict.fromkeys((key.node for key in self.shares.moved), False) | self._dirty
+            )
+            self.shares.moved = set()
+        return moved
 
-    def make_room_in_quota(self, key: Key, quota: QuotaLack) -> set[Key]:
-        """Picks one staged launcher to give way to a current one that a quota refused."""
-        lacking, holds = quota
-        staged = self._staged_in(key.namespace) if holds else []
-        victims = [each for each in staged if hold_all([each], lacking)]
-        if not victims or any(each.key in self._quota_victims for each in staged):
+    def refresh(self, name: str, now: float) -> set[Key]:
+        """Brings one node up to date, if it has changed. Returns the keys to plan again."""
+        if self._balancing or (has_changed := self._dirty.pop(name, None)) is None:
             return set()
-        victim = min(victims, key=lambda each: (each.key != key, each.ready, -each.created))
-        self._quota_victims[victim.key] = victim.uid
-        return {victim.key}
-
-    def planned(self, key: Key) -> None:
-        """Forgets a victim that has gone, or is no longer staged."""
-        if key in self._quota_victims and self.target(key).victim != self._quota_victims[key]:
-            del self._quota_victims[key]
-
-    def _staged_in(self, namespace: str) -> list[Launcher]:
-        keys = {
-            Key(namespace, node, config[1])
-            for config, hashes in self._cluster.history.staged.items()
-            for digest in (hashes if config[0] == namespace else ())
-            for node in self._cluster.occupancy.nodes_with(config, digest)
-        }
-        return [launcher for key in sorted(keys) for launcher in self._staged_at(key)]
-
-    def _staged_at(self, key: Key) -> list[Launcher]:
-        """Returns the key's staged launchers, if any may be deleted."""
-        cluster = self._cluster
-        revision, hashes = (
-            cluster.revisions.get(key.config_ref),
-            cluster.history.staged.get(key.config_ref, ()),
-        )
-        launchers = cluster.occupancy.launchers(key) if revision and revision.usable else ()
-        return [each for each in launchers if each.idle and each.template_hash in hashes]
-
-    def _allocate_node(self, name: str, now: float) -> set[Key]:
-        cluster, node = self._cluster, self._cluster.types.nodes.get(name)
+        cluster, shares, node = self._cluster, self.shares, self._cluster.types.nodes.get(name)
+        moments = shares.observe(name, now, has_changed=has_changed) if shares.totals else []
+        self._is_balanced &= not shares.totals
+        if self._new_to:
+            self._grace_surplus(name, now)
         if cluster.options.steer_devices:
             self.devices.update(name)
-        limits = idle_limits(cluster, node, self.shares.desired) if node else {}
-        dirty = {key for key, _ in limits.items() ^ self._limits.get(name, {}).items()}
-        put(self._limits, name, limits or None)
 
-        before = self._reclaims.get(name)
-        contested = node and cluster.occupancy.has_unschedulable(name)
-        after = reclaim(cluster, node, before, now) if node and contested else None
-        put(self._reclaims, name, after)
-        return dirty if before == after else dirty | cluster.keys_on(name)
+        account, division, suspect_until, targets = None, None, None, {}
+        contested = cluster.occupancy.has_unschedulable(name)
+        if node and (contested or shares.totals or budget_of(cluster, node) is not None):
+            # A share that the budget cuts changes the account.
+            while account is None or shares.note_room(name, account, division):
+                account = NodeAccount(cluster, node, shares.desired, now)
+                division, suspect_until = self._divide(account, now)
+            giving_way = self._make_room(account, division, now) if contested else GivingWay()
+            across = cluster.options.reclaim_across_namespaces
+            targets = targets_of(
+                account, division, giving_way, suspect_until, across_namespaces=across
+            )
+            moments += (*giving_way.wake_at, suspect_until or 0.0)
+            moments += (at for claim in account.claims.values() for at in claim.hold_ends)
+        else:
+            giving_way = GivingWay()
+            shares.note_room(name, None, None)
+        if division is None:
+            cluster.history.set_suspect_budget(name, None)
+        put(self.lists_wanted, name, giving_way.for_requester if giving_way.needs_list else None)
+        put(self._pods, name, self._pods.get(name) if giving_way.asks else None)
+        put(self._guesses, name, giving_way.guess)
+        if ahead := [at for at in moments if at > now]:
+            self._timers.set(name, min(ahead), None)
+        else:
+            self._timers.cancel(name)
+        before = self._targets.get(name, {})
+        put(self._targets, name, targets or None)
+        return {key for key in (*before, *targets) if before.get(key) != targets.get(key)}
 
-    def _most_by_budget(self, key: Key) -> int | None:
-        """Returns what the node's budget leaves a key if every total took all that it may."""
-        cluster = self._cluster
-        limit = idle_limits(cluster, cluster.types.nodes[key.node], cluster.desired).get(key)
-        if limit is None:
-            return None
-        return max(limit.current, limit.old) + cluster.occupancy.demand(key).requesters
+    def _divide(self, account: NodeAccount, now: float) -> tuple[Division | None, float | None]:
+        """Also returns until when the budget is suspect, if it is."""
+        if account.budget is None:
+            return None, None
+        history, node = self._cluster.history, account.node
+        idle = (x for claim in account.claims.values() for x in (*claim.current, *claim.old))
+        is_too_small = any(
+            memory_of(x.requests) > account.budget for x in idle if x.scheduled_at is not None
+        )
+        since = history.suspect_budgets.get(node.name, now) if is_too_small else None
+        history.set_suspect_budget(node.name, since)
+        until = None if since is None else since + self._cluster.options.suspect_grace
+        until = until if until and now < until else None
+        # An annotation that is invalid may have been meant to raise the budget.
+        return divide(account, frozen=node.bad_memory_budget or until is not None), until
+
+    def _make_room(self, account: NodeAccount, division: Division | None, now: float) -> GivingWay:
+        name = account.node.name
+        return make_room(
+            account,
+            division.displaced if division else [],
+            self._pods.get(name),
+            self._guesses.get(name),
+            now,
+            across_namespaces=self._cluster.options.reclaim_across_namespaces,
+        )
+
+    def _grace_surplus(self, node: str, now: float) -> None:
+        for served, nodes in list(self._new_to.items()):
+            if node in nodes:
+                nodes.remove(node)
+                put(self._new_to, served, nodes or None)
+                for key in self._cluster.occupancy.keys_on(node):
+                    if served in ("", key.namespace):
+                        grace_surplus(self._cluster, key, self.shares.desired, now)

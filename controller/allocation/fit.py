@@ -2,20 +2,28 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from controller.model.nodes import CORDON, Node, Taint, Toleration
+from controller.model.occupants import Occupant
 from controller.model.pods import Launcher
-from controller.model.requests import HOST_PORTS, MEMORY, PODS, Requests
+from controller.model.quantity import UNIT
+from controller.model.requests import HOST_PORT, MEMORY, PODS, Requests
 
 # Someone is emptying the node, so a toleration of everything does not open it.
 _REMOVAL_TAINTS = (CORDON.key, "ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
+
+ANTI_AFFINITY = "anti-affinity"
 
 _INSUFFICIENT = re.compile(r"Insufficient ([-\w./]*\w)")
 _KAI_INSUFFICIENT = re.compile(
     r"didn't have enough resources: (memory|CPU cores|[-\w.]+/[-\w.]*\w)"
 )
-_OTHER_LACKS = {"Too many pods": PODS, "didn't have free ports": HOST_PORTS}
+_OTHER_LACKS = {
+    "Too many pods": PODS,
+    "didn't have free ports": HOST_PORT,
+    "anti-affinity": ANTI_AFFINITY,
+}
 
 
 def closed_because(node: Node, tolerations: tuple[Toleration, ...]) -> str:
@@ -49,17 +57,30 @@ def _keeps_off(taint: Taint, tolerations: tuple[Toleration, ...]) -> str:
     return ""
 
 
-def how_many_fit(requests: Requests, node: Node, staying: Iterable[Launcher] = ()) -> int:
-    """Counts only the launchers given. Other Pods can only make it fewer."""
+def capacity(node: Node, resource: str) -> int:
+    return UNIT if resource.startswith(HOST_PORT) else node.allocatable.get(resource, 0)
+
+
+def used_by(requests: Iterable[Requests]) -> Counter[str]:
     used: Counter[str] = Counter()
-    for launcher in staying:
-        if launcher.scheduled_at is not None and not launcher.finished:
-            used.update(dict(launcher.requests))
+    for each in requests:
+        for resource, amount in each:
+            used[resource] += amount
+    return used
+
+
+def how_many_fit(requests: Requests, node: Node, used: Mapping[str, int]) -> int:
     return min(
-        max(node.allocatable.get(resource, 0) - used[resource], 0) // amount
+        max(capacity(node, resource) - used.get(resource, 0), 0) // amount
         for resource, amount in requests or ((PODS, 1),)
-        if resource != HOST_PORTS
     )
+
+
+def fits(newcomer: Occupant, node: Node, staying: Collection[Occupant]) -> bool:
+    """Whether the node has room for the Pod, by its resources, host ports and anti-affinity."""
+    if any(newcomer.repels(each) or each.repels(newcomer) for each in staying):
+        return False
+    return how_many_fit(newcomer.requests, node, used_by(x.requests for x in staying)) > 0
 
 
 def lacked_on_node(scheduler_says: str) -> set[str]:
@@ -74,7 +95,8 @@ def holds_any(launcher: Launcher, resources: Collection[str]) -> bool:
     """A record that was made without its requests may hold anything."""
     if not launcher.requests:
         return bool(resources)
-    return any(resource in resources for resource, _ in launcher.requests)
+    held = (HOST_PORT if x.startswith(HOST_PORT) else x for x, _ in launcher.requests)
+    return any(resource in resources for resource in held)
 
 
 def hold_all(launchers: Collection[Launcher], resources: Collection[str]) -> bool:
@@ -85,4 +107,4 @@ def hold_all(launchers: Collection[Launcher], resources: Collection[str]) -> boo
 
 
 def memory_of(requests: Requests) -> int:
-    return dict(requests).get(MEMORY, 0)
+    return next((amount for resource, amount in requests if resource == MEMORY), 0)

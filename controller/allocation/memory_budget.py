@@ -1,131 +1,232 @@
-"""Divides a node's budget for the memory of idle launchers among its keys."""
+"""Divides a node's budget for the memory of idle launchers among its claims.
+
+It starts from what exists, so a restart changes nothing. A launcher that loses its place to
+another stays until that one is on the node, so a create that never succeeds costs nothing.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from controller.allocation.account import Claim, NodeAccount
 from controller.allocation.fit import memory_of
 from controller.model.names import Key
-from controller.model.nodes import Node
 from controller.model.pods import Launcher, Models
-from controller.model.population_policies import DesiredCount, wanted_by
-from controller.model.requests import MEMORY
-from controller.state.cluster import Cluster
 
 
-class IdleLimit(NamedTuple):
-    """The most launchers that a key may have beyond its demand."""
+class Grant(NamedTuple):
+    """What the budget allows one key. None is no limit."""
 
-    current: int
-    staged: int
-    budget: int
+    idle: int | None = None
+    """Current launchers beyond its demand."""
+    staged: int | None = None
     old: int = 0
-    """The same for launchers of an earlier template, at their own size."""
+    """How many of its old launchers keep standing in."""
 
 
-class _Claim(NamedTuple):
-    memory: int
-    wanted: int
-    existing: int
-    with_sleepers: int
-    staged_memory: int
-    old_memory: int = 0
+@dataclass
+class Division:
+    grants: dict[Key, Grant] = field(default_factory=dict)
+    """Only for the keys that the budget holds back."""
+    victims: list[Launcher] = field(default_factory=list)
+    displaced: list[Launcher] = field(default_factory=list)
+    """They go once the launcher that has their place is on the node."""
+    free: int = 0
+    """What no current launcher has or is granted. Below 0 if untouchable ones exceed the budget."""
 
 
-def idle_limits(
-    cluster: Cluster, node: Node, desired_of: Callable[[Key], tuple[DesiredCount, ...]]
-) -> dict[Key, IdleLimit]:
-    """Returns a limit only for the keys that the budget holds back."""
-    amount = node.memory_budget or cluster.options.idle_memory_budget
-    if amount is None or (amount.percent and MEMORY not in node.allocatable):
-        return {}
-    budget = amount.of(node.allocatable.get(MEMORY, 0))
-    keys = cluster.keys_on(node.name)
-    claims = {key: claim for key in keys if (claim := _claim(cluster, key, desired_of(key)))}
-    if sum(c.wanted * (c.memory + c.staged_memory) for c in claims.values()) <= budget:
-        return {}
-    # The annotation may have been meant to raise the budget, so what exists stays.
-    kept = {k: min(c.existing, c.wanted) for k, c in claims.items() if node.bad_memory_budget}
-    if untried := [key for key in claims if cluster.revisions[key.config_ref].untried]:
-        # Its dry run may yet fail, so the others neither grow into its share nor shrink for it.
-        as_it_is = claims | {key: _claim_for_what_exists(cluster, key) for key in untried}
-        kept = {k: min(n, claims[k].existing) for k, n in _divide(budget, as_it_is, kept).items()}
-    granted = _divide(budget, claims, kept)
+class _Share:
+    """A claim's part of the budget: a number of current launchers, and of old ones."""
 
-    # A new template that is too large, perhaps by a typo, must not cost the launchers that fit.
-    as_before = {k: c._replace(memory=c.old_memory or c.memory) for k, c in claims.items()}
-    old = granted if as_before == claims else _divide(budget, as_before, kept)
+    def __init__(self, claim: Claim, *, frozen: bool) -> None:
+        self.claim, self.namespace = claim, claim.key.namespace
+        self.placed = list(filter(_is_placed, claim.current))
+        self.current, self.old = len(self.placed), len(claim.old)
+        self.frozen = frozen or claim.untouchable
+
+    def bytes_at(self, current: int, old: int) -> int:
+        new = max(current - len(self.placed), 0) * self.claim.size
+        return max(_memory(self.placed[:current]) + new, _memory(self.claim.old[:old]))
+
+    @property
+    def bytes(self) -> int:
+        return self.bytes_at(self.current, self.old)
+
+    @property
+    def can_shrink(self) -> bool:
+        return self.bytes > 0 and (not self.frozen or self.current > len(self.placed))
+
+    @property
+    def last(self) -> Launcher | None:
+        """The launcher that it would lose next, or None for one that does not exist yet."""
+        if self.bytes_at(0, self.old) >= self.bytes_at(self.current, 0) and not self.frozen:
+            return self.claim.old[self.old - 1]
+        return self.placed[self.current - 1] if 0 < self.current <= len(self.placed) else None
+
+    def shrink(self) -> None:
+        before = self.bytes
+        self.old -= not self.frozen and self.bytes_at(0, self.old) == before
+        self.current -= self.current > 0 and (self.bytes == before)
+
+
+def divide(account: NodeAccount, *, frozen: bool) -> Division:
+    """With `frozen`, no launcher that exists goes."""
+    assert account.budget is not None
+    budget, claims = account.budget, account.claims.values()
+    if (asked := sum(map(_most_bytes, claims))) <= budget:
+        extra = sum(_memory(claim.replaced) + _staged_bytes(claim) for claim in claims)
+        if asked + extra <= budget:
+            return Division(free=budget - asked)
+    shares = [_Share(claim, frozen=frozen) for claim in claims]
+    while _total(shares) > budget and (largest := _next_to_shrink(shares)):
+        largest.shrink()
+    _grow(shares, budget)
+    return _settle(shares, budget)
+
+
+def _grow(shares: list[_Share], budget: int) -> None:
+    """Grants one launcher at a time to the namespace that has least, and in it to the config."""
+
+    def turn(share: _Share) -> tuple[int, bool, int, bool]:
+        has, pending = share.current < len(share.placed), share.current < len(share.claim.current)
+        return used[share.namespace], not has, share.bytes, not pending
+
+    denied: set[_Share] = set()
+    # Each displacement makes the shares more even. The bound only guards against a fault in that.
+    for _ in range(4 * len(shares) * sum(each.claim.wanted + 1 for each in shares)):
+        used = _by_namespace(shares)
+        waiting = [x for x in shares if x not in denied and x.current < _most(x)]
+        if not waiting:
+            return
+        share, before = min(waiting, key=turn), [(each.current, each.old) for each in shares]
+        was, share.current = share.bytes, share.current + 1
+        while share.bytes > was and _total(shares) > budget:
+            if (victim := _displaced_by(share, shares, budget)) is None:
+                for each, counts in zip(shares, before, strict=True):
+                    each.current, each.old = counts
+                denied.add(share)
+                break
+            victim.shrink()
+        else:
+            if _total(shares) < used.total() + share.bytes - was:
+                denied.clear()
+
+
+def _most(share: _Share) -> int:
+    return share.claim.wanted if share.claim.can_grow else len(share.placed)
+
+
+def _displaced_by(newcomer: _Share, shares: list[_Share], budget: int) -> _Share | None:
+    """Returns who has more than the newcomer will: another namespace, or else another config."""
+    used = _by_namespace(shares)
+    own, even_share = used[newcomer.namespace], budget / len(used)
+    richer = [x for x in shares if used[x.namespace] > max(own, even_share)]
+    peers = [
+        each
+        for each in shares
+        if each.namespace == newcomer.namespace
+        and each.bytes > newcomer.bytes
+        and not _holds_models(each.last)
+    ]
+    return _next_to_shrink(richer, used) or _next_to_shrink(peers, used)
+
+
+def _next_to_shrink(shares: list[_Share], used: Counter[str] | None = None) -> _Share | None:
+    """Returns, in the namespace that has most, the config that has most. Sleepers go last."""
+    used = used or _by_namespace(shares)
+    newest: Counter[str] = Counter()
+    for share in shares:
+        created = (int(each.created) for each in share.placed)
+        newest[share.namespace] = max(newest[share.namespace], *created, 0)
+
+    def order(share: _Share) -> tuple[object, ...]:
+        last, namespace = share.last, share.namespace
+        worth = share.claim.view.worth(last) if last else (-1, 0.0, 0.0)
+        in_namespace = (True, 0, worth) if _holds_models(last) else (False, -share.bytes, worth)
+        return -used[namespace], -newest[namespace], namespace, in_namespace
+
+    return min((each for each in shares if each.can_shrink), key=order, default=None)
+
+
+def _settle(shares: list[_Share], budget: int) -> Division:
+    """Lets launchers without a place stay in the room that the granted ones do not take yet."""
+    outgoing = {share: list(share.claim.replaced) for share in shares}
+    for share in shares:
+        granted = share.placed[: share.current]
+        is_done = len(granted) == share.current > 0 and all(each.ready for each in granted)
+        if is_done and not share.frozen:
+            outgoing[share][:0], share.old = share.claim.old, 0
+        else:
+            outgoing[share][:0] = share.claim.old[share.old :]
+    division = Division(free=budget - _total(shares))
+    left = budget - sum(x.bytes_at(min(x.current, len(x.placed)), x.old) for x in shares)
+
+    def staying(share: _Share, launchers: Iterable[Launcher]) -> Iterator[Launcher]:
+        nonlocal left
+        for launcher in launchers:
+            size = memory_of(launcher.requests) if _is_placed(launcher) else 0
+            if share.frozen or size <= left:
+                left -= size
+                yield launcher
+            else:
+                division.victims.append(launcher)
+
+    idle = {}
+    for share in shares:
+        kept = list(staying(share, share.placed[share.current :]))
+        division.displaced += () if share.frozen else kept
+        idle[share] = share.current + len(kept)
+        unplaced = [each for each in share.claim.current if not _is_placed(each)]
+        surplus = unplaced[max(idle[share] - len(share.placed), 0) :]
+        division.victims += surplus if share.claim.can_grow and not share.frozen else ()
 
     # Staged launchers get what is left, as they never displace a current one.
-    left, limits = budget - sum(granted[k] * c.memory for k, c in claims.items()), {}
-    for key, claim in sorted(claims.items()):
-        staged = granted[key]
-        if claim.staged_memory:
-            staged = min(staged, max(left, 0) // claim.staged_memory)
-            left -= staged * claim.staged_memory
-        if staged < claim.wanted:
-            limits[key] = IdleLimit(
-                granted[key], staged, budget, old[key] if claim.old_memory else 0
-            )
-    return limits
+    kept_staged = {share: list(staying(share, share.claim.staged)) for share in shares}
+    unused = division.free - sum(map(_memory, kept_staged.values()))
+    for share in shares:
+        claim, staged = share.claim, None
+        if claim.staging and (size := memory_of(claim.staging.dry_run.requests)):
+            most = min(claim.view.asked, claim.view.in_demand + idle[share])
+            more = max(min(most - len(kept_staged[share]), unused // size), 0)
+            unused -= more * size
+            staged = len(kept_staged[share]) + more
+        is_held_back = claim.can_grow and idle[share] < claim.wanted
+        old = share.old + sum(each in claim.old for each in staying(share, outgoing[share]))
+        if is_held_back or (staged is not None and staged < claim.view.asked):
+            division.grants[claim.key] = Grant(idle[share] if is_held_back else None, staged, old)
+    division.free = min(division.free, left) if left < 0 else division.free
+    return division
 
 
-def _divide(budget: int, claims: Mapping[Key, _Claim], kept: Mapping[Key, int]) -> Counter[Key]:
-    """Grants one launcher at a time to the namespace that has least, and in it to the config."""
-    granted = Counter({k: c.wanted for k, c in claims.items() if not c.memory} | dict(kept))
+def _most_bytes(claim: Claim) -> int:
+    new = claim.wanted - len(claim.current) if claim.can_grow else 0
+    return max(_memory(claim.current) + new * claim.size, _memory(claim.old))
+
+
+def _staged_bytes(claim: Claim) -> int:
+    size = memory_of(claim.staging.dry_run.requests) if claim.staging else 0
+    return _memory(claim.staged) + max(claim.view.asked - len(claim.staged), 0) * size
+
+
+def _by_namespace(shares: list[_Share]) -> Counter[str]:
     used: Counter[str] = Counter()
-    for key, number in granted.items():
-        used[key.namespace] += number * claims[key].memory
-
-    def turn(key: Key) -> tuple[int, bool, int, bool, Key]:
-        claim, number = claims[key], granted[key]
-        is_empty, is_new = number >= claim.with_sleepers, number >= claim.existing
-        return used[key.namespace], is_empty, number * claim.memory, is_new, key
-
-    while True:
-        left = budget - used.total()
-        waiting = [k for k, c in claims.items() if granted[k] < c.wanted and 0 < c.memory <= left]
-        if not waiting:
-            return granted
-        key = min(waiting, key=turn)
-        granted[key] += 1
-        used[key.namespace] += claims[key].memory
+    for share in shares:
+        used[share.namespace] += share.bytes
+    return used
 
 
-def _claim(cluster: Cluster, key: Key, desired: tuple[DesiredCount, ...]) -> _Claim | None:
-    revision = cluster.revisions.get(key.config_ref)
-    if revision is None or revision.options.is_next:
-        return None
-    if revision.malformed:
-        return _claim_for_what_exists(cluster, key)
-    demand, launchers = cluster.occupancy.demand(key), cluster.occupancy.launchers(key)
-    bound = sum(each.live and bool(each.requester) for each in launchers)
-    in_demand = max(demand.requesters, bound)
-    idle, existing = _idle(cluster, key)
-    graces = cluster.history.graces.of(key, demand.requesters)
-    graced = min(max((grace.count for grace in graces), default=0) - in_demand, existing)
-    next_config = cluster.templates.next_of(key.config_ref)
-    staging = cluster.revisions.get(next_config) if next_config else None
-    is_staging = staging and staging.hash not in ("", revision.hash)
-    return _Claim(
-        memory_of(revision.dry_run.requests),
-        max(wanted_by(desired, demand.requesters) - in_demand, graced, 0),
-        existing,
-        sum(each.models is Models.SOME for each in idle),
-        memory_of(staging.dry_run.requests) if staging and is_staging else 0,
-        max((memory_of(x.requests) for x in idle if x.template_hash != revision.hash), default=0),
-    )
+def _total(shares: list[_Share]) -> int:
+    return sum(share.bytes for share in shares)
 
 
-def _claim_for_what_exists(cluster: Cluster, key: Key) -> _Claim:
-    """For a config of which nothing is created or deleted."""
-    idle, existing = _idle(cluster, key)
-    memory = max((memory_of(each.requests) for each in idle), default=0)
-    return _Claim(memory, existing, existing, existing, 0)
+def _memory(launchers: Iterable[Launcher]) -> int:
+    return sum(memory_of(each.requests) for each in launchers)
 
 
-def _idle(cluster: Cluster, key: Key) -> tuple[list[Launcher], int]:
-    """Returns the idle launchers that are not staged, and how many no requester waits for."""
-    staged = cluster.history.staged.get(key.config_ref, {})
-    idle = [x for x in cluster.occupancy.launchers(key) if x.idle and x.template_hash not in staged]
-    return idle, max(len(idle) - cluster.occupancy.demand(key).waiting, 0)
+def _is_placed(launcher: Launcher) -> bool:
+    return launcher.scheduled_at is not None or launcher.ready
+
+
+def _holds_models(launcher: Launcher | None) -> bool:
+    return launcher is not None and launcher.models is Models.SOME

@@ -1,194 +1,300 @@
-"""Each node's share of the policies that ask for a total."""
+"""Places the policies that ask for a total: together, where they fit, on the least loaded nodes."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
 
 from msgspec import structs
 
-from controller.allocation.fit import closed_because
-from controller.allocation.spread import Place, Spread
-from controller.allocation.value import has_been_ready
+from controller.allocation.account import NodeAccount
+from controller.allocation.fit import closed_because, memory_of
+from controller.allocation.key_view import KeyView
+from controller.allocation.memory_budget import Division, divide
+from controller.allocation.places import Room, units_of
+from controller.allocation.spread import Place, Spread, Tier, Unit
 from controller.model.names import Key, Ref
-from controller.model.pods import Launcher, Models
-from controller.model.population_policies import DesiredCount
+from controller.model.population_policies import DesiredCount, Rule, wanted_by
 from controller.state.cluster import Cluster
+from controller.state.counting import put
+from controller.state.revisions import Revision
 
 TotalRef = tuple[Ref, str]
 """A policy, and the name of one of its configs."""
 
 
-class _Present(NamedTuple):
-    """How large a node's share must be to keep each class of its launchers."""
+@dataclass(eq=False)
+class _Total:
+    ref: TotalRef
+    rule: Rule
+    revision: Revision | None
+    spread: Spread
+    trusts_shares: bool
+    """It starts from saved shares, so launchers outside them were meant to be."""
+    offered: dict[str, int] = field(default_factory=dict)
+    """The most that each selected node could take when it was last looked at: 0 if closed."""
+    outside: dict[str, int] = field(default_factory=dict)
+    """What each closed node keeps, outside the total."""
+    ceilings: dict[str, int] = field(default_factory=dict)
+    """The shares to which nodes' budgets have cut it, until those nodes change."""
 
-    with_sleepers: int
-    warm: int
-    existing: int
-    value: float
+    def key(self, node: str) -> Key:
+        return Key(self.ref[0][0], node, self.ref[1])
 
 
 class Shares:
-    def __init__(self, cluster: Cluster, most_by_budget: Callable[[Key], int | None]) -> None:
-        self.spreads: dict[TotalRef, Spread] = {}
-        self.follows_leader = False
-        """For a command: take the saved shares as they are, where a new leader would check them."""
-        self._cluster, self._most_by_budget = cluster, most_by_budget
-        self._inputs: dict[TotalRef, object] = {}
-        self._totals: set[Ref] = set()
-
-    def is_total(self, namespace: str, ask: DesiredCount) -> bool:
-        return (namespace, ask.policy) in self._totals
+    def __init__(self, cluster: Cluster) -> None:
+        self.totals: dict[TotalRef, _Total] = {}
+        self.moved: set[Key] = set()
+        """The keys whose share has changed, until the allocator takes them."""
+        self._cluster, self._history = cluster, cluster.history
+        self._policies: set[Ref] = set()
+        self._rooms: dict[str, Room] = {}
 
     def desired(self, key: Key) -> tuple[DesiredCount, ...]:
         """Returns what the policies ask for, with each total replaced by the node's share."""
         desired = self._cluster.desired(key)
-        if not self._totals:
+        if not self._policies:
             return desired
         return tuple(
-            structs.replace(ask, count=self._share(key, ask), clamped=False)
-            if self.is_total(key.namespace, ask)
-            else ask
-            for ask in desired
+            structs.replace(each, count=self._share(key, each), clamped=False)
+            if (key.namespace, each.policy) in self._policies
+            else each
+            for each in desired
         )
 
-    def refresh(self, synced: Callable[[str], bool]) -> set[Key]:
-        """Spreads afresh each total whose policy or config changed. Returns the keys affected."""
-        cluster, history = self._cluster, self._cluster.history
-        rules = {ref: rule for ref, rule in cluster.types.rules.items() if rule.total is not None}
-        self._totals = set(rules)
+    def refresh(self, synced: Callable[[str], bool]) -> set[str]:
+        """Follows a change of any policy, config or dry run. Returns the nodes to look at again."""
+        types, history, nodes = self._cluster.types, self._history, set[str]()
+        rules = {ref: rule for ref, rule in types.rules.items() if rule.total is not None}
+        self._policies = set(rules)
         wanted = {
             (policy, config)
-            for policy in rules.keys() - cluster.types.refused
-            for config in cluster.types.existing_among(policy[0], rules[policy].counts)
+            for policy in rules.keys() - types.refused
+            for config in types.existing_among(policy[0], rules[policy].counts)
         }
-        dirty: set[Key] = set()
-        for total in {*self._inputs, *self.spreads, *history.shares} - wanted:
-            if synced(total[0][0]):
-                dirty |= self._keys(total, self._selected(total))
-                for each in (self.spreads, self._inputs, history.shares):
-                    each.pop(total, None)
+        for ref in {*self.totals, *history.shares}:
+            if ref not in wanted and synced(ref[0][0]):
+                history.shares.pop(ref, None)
                 history.touch()
-        for total in sorted(wanted):
-            revision = cluster.revisions.get((total[0][0], total[1]))
-            tolerations = revision.dry_run.tolerations if revision and revision.usable else None
-            inputs = (rules[total[0]], tolerations)
-            if self._inputs.get(total) == inputs or not synced(total[0][0]):
+            if ref not in wanted or not synced(ref[0][0]):
+                gone = self.totals.pop(ref, None)
+                nodes.update(gone.spread.shares if gone else ())
+        for ref in sorted(each for each in wanted if synced(each[0][0])):
+            rule, revision = rules[ref[0]], self._cluster.revisions.get((ref[0][0], ref[1]))
+            if (total := self.totals.get(ref)) is None:
+                is_saved = ref in history.shares
+                spread = Spread(0, history.shares.setdefault(ref, {}))
+                total = self.totals[ref] = _Total(ref, rule, revision, spread, is_saved)
+            elif (total.rule, total.revision) == (rule, revision):
                 continue
-            self._inputs[total] = inputs
-            if tolerations is None:
-                # We cannot tell which nodes are open, so each keeps what it has.
-                self.spreads.pop(total, None)
-                dirty |= self._keys(total, self._selected(total))
-            else:
-                dirty |= self._spread(total, rejoined=())
-        return dirty
+            elif _tolerations(total.revision) != _tolerations(revision):
+                # Other nodes may be open now, and a share without a launcher costs nothing to move.
+                for node in list(total.spread.lowest.get(Tier.NOTHING, ())):
+                    while node in total.spread.lowest.get(Tier.NOTHING, ()):
+                        self._add(total, node, -1)
+            total.rule, total.revision, total.spread.total = rule, revision, rule.total or 0
+            nodes.update(total.offered, total.spread.shares)
+            nodes.update(node for each in types.types_of(ref[0]) for node in each.nodes)
+        if not self.totals:
+            self._rooms.clear()
+        return nodes
 
-    def update(self, nodes: set[str], synced: Callable[[str], bool]) -> set[Key]:
-        """Follows changes of these nodes. Returns the keys whose share changed."""
-        dirty: set[Key] = set()
-        for total, spread in list(self.spreads.items()):
-            if not synced(total[0][0]):
-                self._inputs.pop(total, None)
-                continue
-            places = {node: self._place(total, node) for node in nodes}
-            changed = {node for node, place in places.items() if place != spread.places.get(node)}
-            if rejoined := [node for node in changed if self._is_back(total, node, places[node])]:
-                dirty |= self._spread(total, rejoined)
-            elif changed:
-                unplaced = spread.unplaced
-                for node in changed:
-                    spread.set_place(node, places[node])
-                lowered, raised = spread.unplaced != unplaced, spread.fill()
-                dirty |= self._keys(total, changed | raised)
-                if lowered or raised:
-                    self._cluster.history.touch()
-        return dirty
+    def observe(self, node: str, now: float, *, has_changed: bool) -> list[float]:
+        """Notes what the node has and offers. Returns when time alone may change that."""
+        moments: list[float] = []
+        selections = self._cluster.types.selections_of(node)
+        for total in self.totals.values():
+            desired = selections.get(total.ref[0], {}).get(total.ref[1])
+            if desired or node in total.offered or node in total.spread.shares:
+                if has_changed:
+                    total.ceilings.pop(node, None)
+                self._observe(total, node, desired, now, moments)
+        return moments
 
-    def _is_back(self, total: TotalRef, node: str, place: Place | None) -> bool:
-        """Whether a node has room again for launchers that it kept while it had no share."""
-        spread = self.spreads[total]
-        before = spread.places.get(node)
-        grew = place is not None and place.most > (before.most if before else 0)
-        return grew and self._present(total, node).existing > spread.shares.get(node, 0)
+    def note_room(self, node: str, account: NodeAccount | None, division: Division | None) -> bool:
+        """Cuts the node's shares to what its budget grants. Returns whether any was cut."""
+        put(self._rooms, node, Room.of(account, division) if account and self.totals else None)
+        was_cut = False
+        for total in self.totals.values() if account and division and division.grants else ():
+            assert account and division
+            key, spread = total.key(node), total.spread
+            grant = division.grants.get(key)
+            if grant and grant.idle is not None and node in spread.places:
+                most = account.claims[key].view.in_demand + max(grant.idle, grant.old)
+                if most < spread.shares.get(node, 0):
+                    total.ceilings[node], was_cut = most, True
+                    self._set(total, node, spread.places[node]._replace(most=most), most)
+        return was_cut
 
-    def _share(self, key: Key, ask: DesiredCount) -> int:
-        policy = (key.namespace, ask.policy)
-        spread = self.spreads.get((policy, key.config))
-        if spread and key.node in spread.places:
-            return spread.shares.get(key.node, 0)
-        # A closed node keeps the launchers that it has, outside the total.
-        existing = self._present((policy, key.config), key.node).existing
-        return min(ask.count, existing, self._cluster.types.rules[policy].total or 0)
+    def is_balanced(self) -> bool:
+        """Call it once every node that changed has been observed."""
+        for total in self.totals.values():
+            total.trusts_shares = False
+        return not any(map(_needs_balancing, self.totals.values()))
 
-    def _spread(self, total: TotalRef, rejoined: Iterable[str]) -> set[Key]:
-        """Starts from the launchers that exist, so that none is moved for balance or a restart."""
-        history, selected = self._cluster.history, self._selected(total)
-        places = {node: place for node in selected if (place := self._place(total, node))}
-        present = {node: self._present(total, node) for node in places}
-        before = history.shares.get(total, {})
-        earlier = before | {node: present[node].existing for node in rejoined if node in present}
-        earlier = {node: share for node, share in earlier.items() if node in places}
-        spread = Spread(self._cluster.types.rules[total[0]].total or 0, places)
-        own = {node: each for node, each in present.items() if self._needs(total, node, each)}
-        is_leaders = self.follows_leader and total not in self.spreads
-        for limits in (
-            earlier if is_leaders else {},
-            {node: min(share, present[node].with_sleepers) for node, share in earlier.items()},
-            {node: min(share, present[node].warm) for node, share in earlier.items()},
-            {node: each.with_sleepers for node, each in own.items()},
-            {node: each.warm for node, each in own.items()},
-            earlier,
-            {node: each.existing for node, each in present.items()},
-            None,
-        ):
-            spread.fill(limits, lambda node: present[node].value)
-        old = self.spreads.get(total)
-        self.spreads[total], history.shares[total] = spread, spread.shares
-        if spread.shares != before:
-            history.touch()
-        if old is None:
-            return self._keys(total, selected)
-        moved = {node for node, _ in spread.shares.items() ^ before.items()}
-        return self._keys(total, moved | (old.places.keys() ^ places.keys()))
-
-    def _place(self, total: TotalRef, name: str) -> Place | None:
-        cluster, (policy, config) = self._cluster, total
-        node, revision = cluster.types.nodes.get(name), cluster.revisions.get((policy[0], config))
-        ask = cluster.types.selections_of(name).get(policy, {}).get(config)
-        if not (node and ask and revision) or node.draining:
-            return None
-        if closed_because(node, revision.dry_run.tolerations):
-            return None
-        most = self._most_by_budget(Key(policy[0], name, config))
-        domain = node.labels.get(cluster.types.rules[policy].spread_by, "")
-        return Place(ask.count if most is None else min(ask.count, most), domain)
-
-    def _present(self, total: TotalRef, node: str) -> _Present:
-        cluster, key = self._cluster, Key(total[0][0], node, total[1])
-        staged = cluster.history.staged.get(key.config_ref, {})
-        launchers = cluster.occupancy.launchers(key)
-        idle = [each for each in launchers if each.idle and each.template_hash not in staged]
-        bound = sum(each.live and bool(each.requester) for each in launchers)
-
-        def needed(kept: list[Launcher]) -> int:
-            # In a rollout, an old launcher and its replacement take one place.
-            return bound + max(Counter(each.template_hash for each in kept).values(), default=0)
-
-        warm = [each for each in idle if has_been_ready(each, cluster.history.were_ready)]
-        with_sleepers = [each for each in warm if each.models is Models.SOME]
-        value = max(map(cluster.inventory.value, with_sleepers), default=0.0)
-        return _Present(needed(with_sleepers), needed(warm), needed(idle), value)
-
-    def _needs(self, total: TotalRef, node: str, present: _Present) -> bool:
-        """Whether some launcher on the node would be surplus without a share."""
-        key = Key(total[0][0], node, total[1])
-        others = (
-            a.count for a in self._cluster.desired(key) if not self.is_total(key.namespace, a)
+    def balance(self, now: float) -> Iterator[object]:
+        """Brings the shares to their totals. It yields often, so that its caller can pause."""
+        totals = list(filter(_needs_balancing, self.totals.values()))
+        young_since = now - self._cluster.options.suspect_grace
+        for total in totals:
+            for node in chain(total.spread.adopt(), total.spread.trim(young_since)):
+                self._history.touch()
+                self.moved.add(total.key(node))
+                yield None
+        if self.moved:
+            return  # Those nodes' room is known again only once they have been looked at.
+        # The largest go first in each round, as they are the hardest to place.
+        totals.sort(
+            key=lambda each: -memory_of(each.revision.dry_run.requests if each.revision else ())
         )
-        return present.existing > max([self._cluster.occupancy.demand(key).requesters, *others])
+        filling = [self._fill(total, now) for total in totals]
+        while filling:
+            for each in list(filling):
+                if next(each, None) is None:
+                    filling.remove(each)
+                yield None
 
-    def _selected(self, total: TotalRef) -> list[str]:
-        return [node for each in self._cluster.types.types_of(total[0]) for node in each.nodes]
+    def _fill(self, total: _Total, now: float) -> Iterator[bool]:
+        """Gives out one unit at a time: first in free room, and then where others have too much."""
+        spread, crowded = total.spread, set[str]()
+        assert total.revision
+        requests = total.revision.dry_run.requests
 
-    def _keys(self, total: TotalRef, nodes: Iterable[str]) -> set[Key]:
-        return {Key(total[0][0], node, total[1]) for node in nodes}
+        def order(node: str) -> tuple[float, tuple[float, ...]] | None:
+            if node not in eligible or node not in self._rooms:
+                return None
+            share = spread.shares.get(node, 0)
+            return share >= spread.places[node].covered, (share, self._rooms[node].load)
+
+        for eligible in (spread.candidates, crowded):
+            for node in spread.in_turns(eligible, order, 1):
+                stuck = spread.lowest.get(Tier.UNSCHEDULABLE, set())
+                if spread.placed >= spread.total and not stuck:
+                    break
+                room, is_covered = (
+                    self._rooms[node],
+                    spread.shares.get(node, 0) < spread.places[node].covered,
+                )
+                takes = node not in stuck and (is_covered or room.fits(requests))
+                if takes and not is_covered and not room.is_within_budget(requests):
+                    takes = eligible is crowded and self._displaces(total, node, now)
+                    crowded.add(node)
+                if takes:
+                    room.take(() if is_covered else requests)
+                    self._add(total, node, 1)
+                    if spread.placed > spread.total:
+                        self._move_from(total, min(stuck), now)
+                if not takes or eligible is crowded:
+                    eligible.discard(node)
+                yield takes
+        # Those that were not tried may be later.
+        spread.candidates |= crowded
+
+    def _displaces(self, total: _Total, node: str, now: float) -> bool:
+        """Whether the node's budget would grant one more, at the cost of a claim that has more."""
+        key, share = total.key(node), total.spread.shares.get(node, 0)
+        if (known := self._cluster.types.nodes.get(node)) is None:
+            return False
+
+        def desired_of(other: Key) -> tuple[DesiredCount, ...]:
+            more = (DesiredCount("", share + 1),) if other == key else ()
+            return (*self.desired(other), *more)
+
+        account = NodeAccount(self._cluster, known, desired_of, now)
+        if account.budget is None or key not in account.claims:
+            return False
+        grant = divide(account, frozen=known.bad_memory_budget).grants.get(key)
+        return account.claims[key].can_grow and (grant is None or grant.idle is None)
+
+    def _move_from(self, total: _Total, node: str, now: float) -> None:
+        self._history.avoid(total.key(node), now)
+        self._add(total, node, -1)
+        total.spread.candidates.discard(node)
+
+    def _observe(
+        self,
+        total: _Total,
+        name: str,
+        desired: DesiredCount | None,
+        now: float,
+        moments: list[float],
+    ) -> None:
+        cluster, spread, key = self._cluster, total.spread, total.key(name)
+        node, share = cluster.types.nodes.get(name), spread.shares.get(name, 0)
+        offered = total.offered.get(name)
+        put(total.offered, name, 0 if desired else None)
+        if not (desired and node) or node.draining:
+            self._keep_outside(total, name, 0)
+            self._set(total, name, None, 0)
+            return
+        others = [
+            structs.replace(each, count=0)
+            if (key.namespace, each.policy) in self._policies
+            else each
+            for each in cluster.desired(key)
+        ]
+        covered, existing = wanted_by(others, cluster.occupancy.demand(key).requesters), 0
+        units: list[Unit] = []
+        if cluster.launchers(key):
+            view = KeyView.of(cluster, key, ())
+            units, changes_at = units_of(view, cluster.options.stuck_scheduling_threshold, now)
+            moments += changes_at
+            covered, existing = max(covered, len(view.bound)), len(view.bound) + len(units)
+            units = units[covered - len(view.bound) :]
+        most, revision = min(desired.count, spread.total), total.revision
+        # Until its dry run we cannot tell which nodes are open, so each keeps its share.
+        is_sure = (revision and revision.usable) or not share
+        if is_sure and closed_because(node, revision.dry_run.tolerations if revision else ()):
+            self._keep_outside(total, name, min(most, existing))
+            self._set(total, name, None, 0)
+            return
+
+        self._keep_outside(total, name, 0)
+        ceiling = min(most, total.ceilings.get(name, most))
+        domain = node.labels.get(total.rule.spread_by, "")
+        place = Place(ceiling, domain, covered, tuple(units[: max(ceiling - covered, 0)]))
+        total.offered[name] = most
+        has_opened = not total.trusts_shares if offered is None else most > offered
+        if has_opened and place.claim(share):
+            # The launchers that it kept compete as equals with those made in their place.
+            share = covered + sum(each.tier > Tier.NOTHING for each in place.beyond)
+        self._set(total, name, place, share)
+        if now < (until := self._history.avoided.get(key, 0.0)):
+            spread.candidates.discard(name)
+            moments.append(until)
+
+    def _share(self, key: Key, desired: DesiredCount) -> int:
+        ref = ((key.namespace, desired.policy), key.config)
+        if total := self.totals.get(ref):
+            return total.spread.shares.get(key.node) or total.outside.get(key.node, 0)
+        return min(self._history.shares.get(ref, {}).get(key.node, 0), desired.count)
+
+    def _add(self, total: _Total, node: str, units: int) -> None:
+        self._set(total, node, total.spread.places[node], total.spread.shares.get(node, 0) + units)
+
+    def _set(self, total: _Total, node: str, place: Place | None, share: int) -> None:
+        before = total.spread.shares.get(node)
+        total.spread.set(node, place, share)
+        if total.spread.shares.get(node) != before:
+            self.moved.add(total.key(node))
+            self._history.touch()
+
+    def _keep_outside(self, total: _Total, node: str, launchers: int) -> None:
+        if total.outside.get(node, 0) != launchers:
+            put(total.outside, node, launchers or None)
+            self.moved.add(total.key(node))
+
+
+def _needs_balancing(total: _Total) -> bool:
+    spread = total.spread
+    if not total.revision or total.revision.malformed:
+        return False
+    is_short, worst = spread.placed < spread.total, min(spread.lowest, default=Tier.LAST_COPY)
+    if spread.claims and (is_short or max(spread.claims) > worst):
+        return True
+    must_move = is_short or worst is Tier.UNSCHEDULABLE
+    return spread.placed > spread.total or (must_move and bool(spread.candidates))
+
+
+def _tolerations(revision: Revision | None) -> object:
+    return revision and revision.dry_run.tolerations

@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 
+from controller.allocation.key_view import Role, role_in
 from controller.model import names
 from controller.model.instances import Instance
 from controller.model.pods import Launcher
@@ -10,9 +11,7 @@ from controller.state.cluster import Cluster
 
 def is_warm(cluster: Cluster, launcher: Launcher) -> bool:
     """Whether the binder could take the launcher now."""
-    revision = cluster.revisions.get(launcher.key.config_ref)
-    is_current = revision is not None and revision.hash == launcher.template_hash
-    return launcher.idle and launcher.ready and is_current
+    return launcher.ready and role_in(cluster, launcher) is Role.CURRENT
 
 
 def out_of_reach(

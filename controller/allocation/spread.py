@@ -1,11 +1,34 @@
-"""Spreads a total evenly over nodes, and first over the values of a label."""
+"""One total's shares of the nodes, and the order in which nodes gain or lose one."""
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from enum import IntEnum
 from typing import NamedTuple
 
-from controller.state.counting import count, put
+from controller.state.counting import count, index, put
+
+
+class Tier(IntEnum):
+    """What one unit of a share keeps. A total that has too many gives up the lowest first."""
+
+    UNSCHEDULABLE = 0
+    NOTHING = 1
+    BOOTING = 2
+    WARM = 3
+    COVERED = 4
+    """A launcher that demand or another policy keeps anyway."""
+    SLEEPER = 5
+    LAST_COPY = 6
+
+
+class Unit(NamedTuple):
+    tier: Tier
+    value: float = 0.0
+    created: float = 0.0
+
+
+_EMPTY_UNIT = Unit(Tier.NOTHING)
 
 
 class Place(NamedTuple):
@@ -14,66 +37,113 @@ class Place(NamedTuple):
     most: int
     domain: str
     """Its value of the `spread-by` label."""
+    covered: int = 0
+    """How many launchers it has for other reasons."""
+    beyond: tuple[Unit, ...] = ()
+    """The launchers that only a share would keep, the most valuable first."""
+
+    def unit(self, number: int) -> Unit:
+        """Returns what the nth unit of its share keeps."""
+        if number > self.covered:
+            rest = self.beyond[number - self.covered - 1 :]
+            return rest[0] if rest else _EMPTY_UNIT
+        return max(Unit(Tier.COVERED), *self.beyond[:1], _EMPTY_UNIT)
+
+    def claim(self, share: int) -> Tier | None:
+        """Returns the tier of the best launcher that is outside this share, and could be in it."""
+        position = max(share, self.covered) + 1
+        tier = self.unit(position).tier if position <= self.most else Tier.NOTHING
+        return tier if tier > Tier.NOTHING else None
 
 
 class Spread:
-    """A share is never moved for balance: it changes only if its node or the total does."""
+    """A share is never moved for balance: only to keep a better launcher, or if it cannot stay."""
 
-    def __init__(self, total: int, places: dict[str, Place]) -> None:
-        self.total, self.places = total, places
-        self.shares: dict[str, int] = {}
-        self.unplaced = total
+    def __init__(self, total: int, shares: dict[str, int]) -> None:
+        self.total, self.shares = total, shares
+        """The shares of nodes that have no place yet are those that the last leader saved."""
+        self.placed = sum(shares.values())
+        self.places: dict[str, Place] = {}
+        self.candidates: set[str] = set()
+        """The nodes that are below their most, and not known to lack room."""
+        self.lowest: dict[Tier, set[str]] = {}  # nodes by the tier of their share's last unit
+        self.claims: dict[Tier, set[str]] = {}  # nodes by `Place.claim`
         self._by_domain: Counter[str] = Counter()
-        self._not_full = {node for node, place in places.items() if place.most}
 
-    def fill(
-        self, limits: Mapping[str, int] | None = None, rank: Callable[[str], float] = lambda _: 0.0
-    ) -> set[str]:
-        """Hands out what is unplaced, each node up to its limit. Returns the nodes that got any.
+    def set(self, node: str, place: Place | None, share: int) -> None:
+        """The share is cut to what the place allows."""
+        before, share = self.shares.get(node, 0), min(share, place.most if place else 0)
+        for each, units, present in ((self.places.get(node), before, False), (place, share, True)):
+            if each and units:
+                count(self._by_domain, each.domain, units if present else -units)
+                index(self.lowest, each.unit(units).tier, node, present)
+            if each and (tier := each.claim(units)):
+                index(self.claims, tier, node, present)
+        put(self.places, node, place)
+        put(self.shares, node, share or None)
+        self.placed += share - before
+        (self.candidates.add if place and share < place.most else self.candidates.discard)(node)
 
-        Among nodes with equal shares, the one with the highest rank goes first.
+    def add(self, node: str, units: int) -> None:
+        self.set(node, self.places[node], self.shares.get(node, 0) + units)
+
+    def adopt(self) -> Iterator[str]:
+        """Takes in the launchers outside the shares that are better than one inside."""
+        worst = min(self.lowest, default=Tier.LAST_COPY)
+        floor = Tier.NOTHING if self.placed < self.total else worst
+        for node in [node for tier, nodes in self.claims.items() if tier > floor for node in nodes]:
+            while (self.places[node].claim(self.shares.get(node, 0)) or floor) > floor:
+                self.add(node, 1)
+            yield node
+
+    def trim(self, young_since: float) -> Iterator[str]:
+        """Gives up what exceeds the total. Young launchers go first, which undoes a mistake."""
+
+        def order(node: str) -> tuple[float, tuple[float, ...]] | None:
+            if node not in self.lowest.get(tier, ()):
+                return None
+            unit = self.places[node].unit(share := self.shares[node])
+            lead = unit.value if tier >= Tier.SLEEPER else unit.created < young_since
+            return lead, (-share, -unit.created)
+
+        while self.placed > self.total and self.lowest:
+            tier = min(self.lowest)
+            for node in self.in_turns(self.lowest[tier], order, -1):
+                self.add(node, -1)
+                yield node
+                if self.placed <= self.total:
+                    return
+
+    def in_turns(
+        self,
+        nodes: Iterable[str],
+        order: Callable[[str], tuple[float, tuple[float, ...]] | None],
+        sign: int,
+    ) -> Iterator[str]:
+        """Returns each node as often as it comes first, until `order` gives None for it.
+
+        Nodes are compared by the first part of `order`, then by their domain's launchers times
+        `sign`, and then by the second part. A node's order may get worse at any time.
         """
-        if self.unplaced <= 0:
-            return set()
+        queues: dict[str, list[tuple[float, tuple[float, ...], str]]] = {}
+        for node in nodes:
+            if rank := order(node):
+                queues.setdefault(self.places[node].domain, []).append((*rank, node))
 
-        def has_room(node: str) -> bool:
-            share = self.shares.get(node, 0)
-            return node in self._not_full and (limits is None or share < limits[node])
+        def turn(domain: str) -> tuple[float, int, tuple[float, ...], str, str]:
+            lead, rest, node = queues[domain][0]
+            return lead, sign * self._by_domain[domain], rest, node, domain
 
-        queues: dict[str, list[tuple[int, float, str]]] = {}
-        for node in filter(has_room, self._not_full if limits is None else limits):
-            entry = (self.shares.get(node, 0), -rank(node), node)
-            queues.setdefault(self.places[node].domain, []).append(entry)
         for queue in queues.values():
             heapq.heapify(queue)
-        domains = sorted((self._by_domain[name], queue[0], name) for name, queue in queues.items())
-
-        raised = set()
-        while self.unplaced > 0 and domains:
-            domain = heapq.heappop(domains)[2]
-            share, order, node = heapq.heappop(queue := queues[domain])
-            self._set_share(node, share + 1)
-            raised.add(node)
-            if has_room(node):
-                heapq.heappush(queue, (share + 1, order, node))
+        domains = sorted(map(turn, queues))
+        while domains:
+            queue = queues[domain := heapq.heappop(domains)[-1]]
+            lead, rest, node = heapq.heappop(queue)
+            if (rank := order(node)) == (lead, rest):
+                yield node
+                rank = order(node)
+            if rank:
+                heapq.heappush(queue, (*rank, node))
             if queue:
-                heapq.heappush(domains, (self._by_domain[domain], queue[0], domain))
-        return raised
-
-    def set_place(self, node: str, place: Place | None) -> None:
-        """What no longer fits the node becomes unplaced."""
-        share = self.shares.get(node, 0)
-        if node in self.places:
-            self._set_share(node, 0)
-        put(self.places, node, place)
-        if place:
-            self._set_share(node, min(share, place.most))
-        else:
-            self._not_full.discard(node)
-
-    def _set_share(self, node: str, share: int) -> None:
-        place, step = self.places[node], share - self.shares.get(node, 0)
-        put(self.shares, node, share or None)
-        count(self._by_domain, place.domain, step)
-        self.unplaced -= step
-        (self._not_full.add if share < place.most else self._not_full.discard)(node)
+                heapq.heappush(domains, turn(domain))

@@ -30,6 +30,7 @@ from controller.planning.plans import Decision
 from controller.reporting.counts import CountIndex
 from controller.reporting.readiness import Assessment, assess, pool_is_ready
 from controller.runtime.client_identity import user_agent
+from controller.runtime.kinds import BUDGETS
 from controller.runtime.server_clock import ServerClock
 from controller.runtime.telemetry.health import Health
 from controller.runtime.telemetry.logs import silence_logs
@@ -156,7 +157,7 @@ class Inspector:
         except ApiError as error:
             informer.note_failure(error)
             is_needed = informer in self.caches.required or error.status not in (403, 404)
-            if is_needed and not informer.scope.selector:
+            if is_needed and not informer.scope.selector and informer.scope.resource != BUDGETS:
                 return error.advice(informer.scope.resource)
         return ""
 

@@ -98,6 +98,7 @@ class _PoolWatch:
         self.report: Json = pool_report(self._inspector, self._warnings)
         """The last one that was made from whole lists."""
         short = sum(row["short"] - row["shortOnCordoned"] for row in self.report["pools"])
+        short += sum(row["unplaced"] for row in self.report["totalsNotPlaced"])
         in_error = (
             f"{self._inspector.title(*each.subject.meta.ref)}: {each.errors[0].text}"
             for each in self._inspector.assessments()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from controller.model.configs import Config, ServerConfig
 from controller.model.devices import DeviceClass, ResourceSlice
+from controller.model.disruption_budgets import DisruptionBudget
 from controller.model.names import Ref
 from controller.model.nodes import Node
 from controller.model.pod_groups import PodGroup
@@ -26,7 +27,12 @@ Record = (
     | PodGroup
     | ResourceSlice
     | DeviceClass
+    | DisruptionBudget
 )
+
+
+def namespace_of(record: Record) -> str:
+    return getattr(getattr(record, "meta", record), "namespace", "")
 
 
 class Changed(NamedTuple):

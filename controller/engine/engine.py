@@ -22,6 +22,7 @@ from controller.engine.term import Term
 from controller.engine.writes import Outcome, Write
 from controller.model.configs import Config, ServerConfig
 from controller.model.devices import DeviceClass, ResourceSlice
+from controller.model.disruption_budgets import DisruptionBudget
 from controller.model.names import Key
 from controller.model.nodes import Node
 from controller.model.pod_groups import PodGroup
@@ -61,6 +62,8 @@ class Engine:
                     keys = self._index(before, after, now)
                     if term:
                         term.changed(before, after, keys, now)
+                    else:
+                        cluster.inventory.take_revalued()
             case Listed(namespaces):
                 cluster.set_listed(namespaces)
                 if term:
@@ -123,6 +126,8 @@ class Engine:
                 return cluster.apply_orphan(old, new)
             case DeviceClass():
                 cluster.apply_device_class(old, new)
+            case DisruptionBudget():
+                cluster.apply_budget(old, new)
             case GoPopulator():
                 cluster.apply_go_populator(record, present=new is not None)
         return set()

@@ -4,19 +4,22 @@ from collections import Counter
 from typing import Any
 
 from controller.allocation.allocator import Allocator
-from controller.engine.changes import Lead, Record
+from controller.engine.changes import Lead, Record, namespace_of
 from controller.engine.context import Context, LogLine, Reconciler, Retry, Setup
 from controller.engine.reconcilers.device_classes import DeviceClasses
+from controller.engine.reconcilers.disruption_budgets import DisruptionBudgets
 from controller.engine.reconcilers.dry_runs import DryRuns
 from controller.engine.reconcilers.launchers import Launchers
+from controller.engine.reconcilers.node_pods import NodePodLists
 from controller.engine.reconcilers.statuses import Statuses
 from controller.engine.scheduling.scheduler import Scheduler
 from controller.engine.writes import Lane, Outcome, Priority, Scope, Write, lane_of
 from controller.model.configs import Config, ServerConfig
 from controller.model.devices import DeviceClass
+from controller.model.disruption_budgets import DisruptionBudget
 from controller.model.names import Key
 from controller.model.nodes import Node
-from controller.model.pods import GoPopulator, Requester
+from controller.model.pods import GoPopulator, Launcher, Requester
 from controller.model.population_policies import Policy
 from controller.reporting.starts import Starts
 from controller.state import saved
@@ -34,7 +37,6 @@ class Term:
         self.scheduler = Scheduler(setup.max_in_flight, several_namespaces=several)
         self.scheduler.advance(now)
         allocator = Allocator(cluster)
-        allocator.shares.follows_leader = lead.preview
         seed = f"{setup.seed}/{now}"
         self.context = context = Context(
             setup, cluster, self.scheduler, allocator, self.synced, seed
@@ -43,6 +45,8 @@ class Term:
         self.launchers = Launchers(context, self.dry_runs)
         self.statuses = Statuses(context)
         self.device_classes = DeviceClasses(context)
+        self._node_pods = NodePodLists(context)
+        self._budgets = DisruptionBudgets(context)
         self.starts = Starts(cluster)
         self.taken_up: set[str] = set()
         """The served namespaces whose history has been restored."""
@@ -60,6 +64,8 @@ class Term:
             Lane.CONFIG_STATUSES: self.statuses,
             Lane.POLICY_STATUSES: self.statuses,
             Lane.DEVICE_CLASSES: self.device_classes,
+            Lane.BUDGETS: self._budgets,
+            Lane.NODE_PODS: self._node_pods,
         }
         self.lists_changed(set(), now)
 
@@ -85,6 +91,9 @@ class Term:
         record, namespaces = either(old, new), self.context.changed_namespaces
         self.keys_dirtied += len(keys)
         self.launchers.changed(old, new, keys, now)
+        is_bound = any(isinstance(x, Launcher) and x.requester for x in (old, new))
+        if not self._preview and (is_bound or isinstance(record, Config | DisruptionBudget)):
+            self._budgets.changed(namespace_of(record))
         if isinstance(record, Policy | Config):
             namespaces.add(record.meta.namespace)
             if isinstance(record, Config):
@@ -103,13 +112,15 @@ class Term:
             for namespace in [each for each in self._histories if served in ("", each)]:
                 saved.restore(cluster, self._histories.pop(namespace), namespace, now)
             self.taken_up.add(served)
-            self.launchers.take_up(served)
+            self.launchers.take_up(served, gives_grace=not self._preview)
         for namespace in list(filter(self.synced, self._parked)):
             for scope, priority in self._parked.pop(namespace).items():
                 self.scheduler.mark(scope, priority)
         self.launchers.lists_changed(keys)
         self.dry_runs.configs_changed("")
         self.device_classes.lists_changed()
+        if not self._preview:
+            self._budgets.lists_changed()
         self.context.changed_namespaces.add("")
 
     def step(self, now: float, most_writes: int) -> list[Write]:
@@ -132,6 +143,7 @@ class Term:
         self.assessed |= self.planned and bool(self.taken_up)
         try:
             if not self._preview:
+                self._node_pods.refresh()
                 self.device_classes.refresh(now)
                 if self.planned:
                     self.statuses.refresh(now)
@@ -140,7 +152,9 @@ class Term:
         # 5. Writes go out by priority, as slots allow.
         writes: list[Write] = []
         for _ in range(_PLANS_PER_STEP):
-            if len(writes) >= most_writes or (ready := scheduler.next_write()) is None:
+            if len(writes) >= most_writes or self.context.allocator.is_placing:
+                break
+            if (ready := scheduler.next_write()) is None:
                 break
             writes += filter(None, [self._begin(*ready, now)])
         return writes

@@ -6,9 +6,11 @@ from typing import Literal
 from msgspec import Struct
 
 from controller.launcher.template import Template
+from controller.model.disruption_budgets import DisruptionBudget
 from controller.model.fields import Json
 from controller.model.names import Key, Ref
 from controller.model.nodes import Node
+from controller.model.occupants import Occupant
 from controller.model.pod_groups import PodGroup
 from controller.model.pods import Launcher
 from controller.planning.actions import Action
@@ -36,6 +38,8 @@ class Lane(StrEnum):
     CONFIG_STATUSES = "config_status"
     POLICY_STATUSES = "policy_status"
     DEVICE_CLASSES = "device_class"
+    NODE_PODS = "node_pods"
+    BUDGETS = "disruption_budget"
 
 
 class Subject(Struct, frozen=True, gc=False):
@@ -83,7 +87,17 @@ class PatchSelector(Struct, frozen=True):
     version: int
 
 
-Request = Action | TryPod | PatchStatus | ReadColumns | PatchSelector
+class ListPods(Struct, frozen=True):
+    """List the Pods of one node, in all namespaces."""
+
+
+class PutBudget(Struct, frozen=True):
+    """Create or patch our PodDisruptionBudget, or with no body delete it."""
+
+    existing: DisruptionBudget | None
+
+
+Request = Action | PutBudget | ListPods | TryPod | PatchStatus | ReadColumns | PatchSelector
 
 
 class Write(Struct, frozen=True):
@@ -99,6 +113,8 @@ class Write(Struct, frozen=True):
     template: Template | None = None
     node: Node | None = None
     """As the cache has it, for a delete that checks the node."""
+    sleepers: tuple[str, ...] = ()
+    """The models that a delete loses."""
     repeated: bool = False
     """An earlier create of this name may have been stored."""
     may_be_slow: bool = False
@@ -151,3 +167,4 @@ class Outcome(Struct, frozen=True):
     """As the server stored it, at `version`."""
     version: int = 0
     columns: tuple[str, ...] = ()
+    occupants: tuple[Occupant, ...] = ()

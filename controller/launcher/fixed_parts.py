@@ -3,6 +3,7 @@
 from controller.launcher.hashing import index_of
 from controller.model.fields import Json
 
+SIDECAR_MEMORY = "64Mi"
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 
 _PORT = 8001
@@ -54,6 +55,6 @@ def _reflector(server: Json) -> Json:
         ],
         "resources": {
             "limits": {"cpu": "100m", "memory": "128Mi"},
-            "requests": {"cpu": "10m", "memory": "64Mi"},
+            "requests": {"cpu": "10m", "memory": SIDECAR_MEMORY},
         },
     }

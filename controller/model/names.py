@@ -58,6 +58,7 @@ FULL_NODE_NAME = OURS + "node-name"
 GANG_SETTINGS = OURS + "gang-settings"
 INVENTORY = OURS + "inventory"
 SCALE_DOWN_MARK = OURS + "scale-down"
+FORMAT = OURS + "format"
 WRITER = OURS + "writer"
 WARM = OURS + "warm"
 _ASLEEP_PREFIX = "asleep." + OURS

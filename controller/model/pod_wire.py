@@ -8,6 +8,7 @@ from msgspec import Raw, Struct, field
 
 from controller.model import names
 from controller.model.fields import InvalidError
+from controller.model.nodes import Toleration
 from controller.model.requests import Requests, requests_of
 from controller.model.wire import Encoded, decode_as
 
@@ -42,7 +43,7 @@ class Metadata(Struct, rename="camel", gc=False):
     uid: str = ""
     resource_version: str = ""
     creation_timestamp: datetime | None = None
-    deletion_timestamp: str | None = None
+    deletion_timestamp: datetime | None = None
     labels: dict[str, str] = {}
     annotations: Annotations = field(default_factory=Annotations)
     owner_references: tuple[Owner, ...] = ()
@@ -68,6 +69,7 @@ class _State(Struct, gc=False):
 class ContainerStatus(Struct, rename="camel", gc=False):
     name: str = ""
     ready: bool = False
+    restart_count: int = 0
     state: _State = field(default_factory=_State)
     last_state: _State = field(default_factory=_State)
 
@@ -100,6 +102,7 @@ class Spec(Struct, rename="camel", gc=False):
     init_containers: tuple[_Container, ...] = ()
     resources: Raw = _ABSENT
     overhead: Raw = _ABSENT
+    tolerations: Raw = Raw(b"[]")
 
     def requests(self) -> Requests:
         """Launchers of one template agree on these fields, so they share one computation."""
@@ -136,6 +139,7 @@ class _ManagedPod(Struct, gc=False):
 
 
 DECODER = msgspec.json.Decoder(Pod)
+_TOLERATIONS = msgspec.json.Decoder(tuple[Toleration, ...])
 _MANAGED = msgspec.json.Decoder(_ManagedPod)
 
 
@@ -148,6 +152,12 @@ def labels_we_sent(encoded: Encoded) -> set[str]:
     managers = decode_as(_MANAGED, encoded).metadata.managed_fields
     ours = (each.fields.metadata for each in managers if each.manager == names.PROGRAM)
     return {label.removeprefix("f:") for metadata in ours for label in metadata.labels}
+
+
+@lru_cache(maxsize=256)
+def shared_tolerations(encoded: bytes) -> tuple[Toleration, ...]:
+    """Launchers of one template agree on them, so they share one copy."""
+    return decode_as(_TOLERATIONS, encoded)
 
 
 @lru_cache(maxsize=1024)

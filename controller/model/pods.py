@@ -10,6 +10,7 @@ from controller.model import names, pod_wire
 from controller.model.duration import epoch
 from controller.model.instances import Binding, Instance, decode_binding, decode_inventory
 from controller.model.names import Key
+from controller.model.nodes import Toleration
 from controller.model.requests import Requests
 from controller.model.wire import Encoded, decode_as, version_number
 
@@ -19,6 +20,8 @@ _FINISHED_PHASES = ("Failed", "Succeeded")
 _FIRST_REPORT_SECONDS = 5.0
 _MOST_GPUS = 64
 _IDENTITY = frozenset((names.COMPONENT, names.CONFIG_NAME, names.NODE_NAME))
+
+Labels = tuple[tuple[str, str], ...]
 
 
 class Models(IntEnum):
@@ -67,6 +70,12 @@ class Launcher(Struct, frozen=True, gc=False):
     allows_scale_down: bool = False
     uncontrolled_owner: str = ""
     """The UID of its LauncherConfig, while the Pod has no owner marked as its controller."""
+    ends_at: float | None = None
+    """When its grace period ends, while it is terminating."""
+    restarts: int = 0
+    tolerations: tuple[Toleration, ...] = ()
+    labels: Labels = ()
+    """Only while it is bound."""
 
     @property
     def key(self) -> Key:
@@ -106,6 +115,7 @@ class Requester(Struct, frozen=True, gc=False):
     gpus: tuple[str, ...] = ()
     steered: bool = False
     """Whether its affinity names one of our labels."""
+    labels: Labels = ()
 
 
 class GoPopulator(Struct, frozen=True):
@@ -177,6 +187,7 @@ def _requester(pod: pod_wire.Pod) -> Requester:
         ready_since=_true_since(conditions.get("Ready"), created),
         gpus=tuple(intern(uuid[:80]) for uuid in gpus if uuid),
         steered=names.OURS.encode() in bytes(pod.spec.affinity),
+        labels=_shared(meta.labels),
     )
 
 
@@ -229,7 +240,15 @@ def _launcher(pod: pod_wire.Pod, node: str, config: str) -> Launcher:
         steering_labels=tuple(sorted(intern(x) for x in meta.labels if names.is_steering_label(x))),
         allows_scale_down=bool(notes.scale_down),
         uncontrolled_owner=_uncontrolled_owner(meta.owner_references),
+        ends_at=meta.deletion_timestamp.timestamp() if meta.deletion_timestamp else None,
+        restarts=max((each.restart_count for each in status.container_statuses), default=0),
+        tolerations=pod_wire.shared_tolerations(bytes(pod.spec.tolerations)),
+        labels=_shared(meta.labels) if notes.requester else (),
     )
+
+
+def _shared(labels: dict[str, str]) -> Labels:
+    return tuple((intern(name), intern(value)) for name, value in labels.items())
 
 
 def _true_since(condition: pod_wire.Condition | None, default: float) -> float | None:

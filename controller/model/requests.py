@@ -8,8 +8,8 @@ Requests = tuple[tuple[str, int], ...]
 
 PODS = "pods"
 MEMORY = "memory"
-HOST_PORTS = "host ports"
-"""Not a resource of Kubernetes. A Pod that has any host port holds one unit of it."""
+HOST_PORT = "host port"
+"""Each port is a resource whose name starts like this, and of which a node has one unit."""
 
 
 def requested(spec: Json, resource: str) -> int:
@@ -32,8 +32,8 @@ def requests_of(spec: Json) -> Requests:
     named = {name for owner in (spec, *containers) for name in _amounts(owner)}
     amounts = {name: requested(spec, name) for name in {*named, *spec.get("overhead", ())}}
     amounts[PODS] = UNIT
-    if any(port.get("hostPort") for each in containers for port in each.get("ports", ())):
-        amounts[HOST_PORTS] = UNIT
+    for port in (x for each in containers for x in each.get("ports", ()) if x.get("hostPort")):
+        amounts[f"{HOST_PORT} {port['hostPort']}/{port.get('protocol', 'TCP')}"] = UNIT
     return tuple(sorted((name, amount) for name, amount in amounts.items() if amount > 0))
 
 

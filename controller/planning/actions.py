@@ -1,26 +1,11 @@
 """The writes that a plan can call for."""
 
-from enum import Enum
-
 from msgspec import Struct
 
+from controller.allocation.reasons import DeleteReason
 from controller.model.fields import Json
 from controller.model.pod_groups import PodGroup
 from controller.model.pods import Launcher
-
-
-class DeleteReason(Enum):
-    SURPLUS = "surplus"
-    STALE = "old template"
-    NO_ROOM = "old template, and its replacement has no room"
-    FINISHED = "finished"
-    STUCK = "stuck"
-    DRAINED = "node drained"
-    NODE_GONE = "node gone"
-    ORPHANED = "admission stripped its identity"
-    UNSTAGED = "no longer staged"
-    GAVE_WAY = "gave way to another launcher"
-    OVER_BUDGET = "over the idle memory budget"
 
 
 class Create(Struct, frozen=True):

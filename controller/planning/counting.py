@@ -1,8 +1,9 @@
 """Counts up a finished plan, for status, metrics and the pace of rollouts."""
 
-from controller.allocation.fit import is_being_emptied, memory_of
+from controller.allocation.fit import closed_because, is_being_emptied, memory_of
+from controller.allocation.reasons import ReasonCode
 from controller.planning.builder import PlanBuilder
-from controller.planning.plans import PHASES, KeyCounts, Phase, Progress, Reason, ReasonCode, Staged
+from controller.planning.plans import PHASES, KeyCounts, Phase, Progress, Reason, Staged
 
 # The causes of a shortage, the most telling first.
 _STALLING = (
@@ -30,9 +31,11 @@ def count_up(
 ) -> KeyCounts:
     snapshot = builder.snapshot
     ready = up_to_date = idle_memory = stranded = 0
+    proven, shut_out = False, closed and _has_lost_toleration(builder)
     for launcher in builder.bound + builder.current:
         ready += launcher.ready
-        up_to_date += launcher.config_hash == builder.current_hash
+        up_to_date += (is_current := launcher.config_hash == builder.current_hash)
+        proven |= is_current and launcher.ready
     for launcher in snapshot.launchers:
         if launcher.scheduled_at is not None and launcher.idle:
             idle_memory += memory_of(launcher.requests)
@@ -60,11 +63,26 @@ def count_up(
         stalled=bool(cause and cause.code in _STALLING),
         held_back=builder.asked - builder.wanted,
         stranded=stranded,
-        old=0 if closed else old,
-        progress=_progress(builder, cause, ready >= builder.wanted - blocked),
+        old=0 if closed and not shut_out else old,
+        progress=Progress.HALTED
+        if shut_out
+        else _progress(builder, cause, ready >= builder.wanted - blocked),
         staged=staged,
         sleepers=snapshot.sleepers,
         idle_memory=idle_memory,
+        warnings=snapshot.target.warnings,
+        proven=proven,
+    )
+
+
+def _has_lost_toleration(builder: PlanBuilder) -> bool:
+    """Whether the node, which is closed to new launchers, is open to those of an old template."""
+    node, old = builder.snapshot.node, (*builder.old, *builder.bound)
+    return bool(node and builder.missing) and any(
+        each.config_hash != builder.current_hash
+        and node
+        and not closed_because(node, each.tolerations)
+        for each in old
     )
 
 

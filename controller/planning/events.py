@@ -3,12 +3,13 @@
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
+from controller.allocation.reasons import ReasonCode
 from controller.model import names
 from controller.model.configs import Config
 from controller.model.names import Key
 from controller.model.pods import Launcher, Requester
 from controller.model.population_policies import Policy
-from controller.planning.plans import Plan, Reason, ReasonCode
+from controller.planning.plans import Plan, Reason
 from controller.planning.snapshots import Snapshot
 
 HOLD = names.OURS + "hold"

@@ -4,10 +4,10 @@ A group's settings never change. A template with another queue or priority gets 
 that a typo there cannot move running launchers, or make bound ones preemptible.
 """
 
+from controller.allocation.reasons import ReasonCode
 from controller.model.pod_groups import PodGroup, group_name
 from controller.planning.actions import DeleteGroup, PutGroup
 from controller.planning.builder import PlanBuilder
-from controller.planning.plans import ReasonCode
 
 
 def tend_groups(builder: PlanBuilder, joining: int | None) -> bool:
@@ -67,5 +67,9 @@ def _tend(
     min_member = 1 if placed else len(members) + joining
     if group and group.min_member == min_member:
         return True
+    staging = builder.snapshot.staging
+    backoff = staging.backoff if staging and staged else builder.snapshot.backoff
+    if group is None and backoff and builder.wait_until(backoff.retry_at):
+        return False
     builder.actions.append(PutGroup(group, min_member, staged))
     return False

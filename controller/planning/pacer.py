@@ -8,11 +8,12 @@ from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 
+from controller.allocation.reasons import DeleteReason
 from controller.model import names
 from controller.model.annotations import Amount
 from controller.model.configs import ConfigOptions
 from controller.model.names import Key, Ref
-from controller.planning.actions import Delete, DeleteReason
+from controller.planning.actions import Delete
 from controller.planning.plans import KeyCounts, Plan, Progress
 from controller.state.cluster import Cluster
 from controller.state.counting import index, put
@@ -20,8 +21,8 @@ from controller.state.counting import index, put
 _STAGING_SURGE = Amount(10, percent=True)
 _TAKING_A_PLACE = (Progress.BOOTING, Progress.HALTED)
 
-Judge = Callable[[Key, str], Progress]
-"""Gives a key's progress with a template hash from its Pods alone."""
+Judge = Callable[[Key, str, bool], Progress]
+"""Gives a key's progress with a template hash, staged or not, from its Pods alone."""
 
 
 class _Pace(NamedTuple):
@@ -50,6 +51,10 @@ class _Rollout:
         if self.progress.get(node, ("", None))[1] in _TAKING_A_PLACE:
             return ""
         return self._vacancies(kind, fleet)[1]
+
+    def is_proven_for(self, node: str, kind: str) -> bool:
+        ready = self._nodes.get((kind, Progress.READY), ())
+        return len(ready) > (node in ready)
 
     def next_in_line(self, fleet: int) -> list[str]:
         """Returns as many waiting nodes as may start now."""
@@ -113,7 +118,7 @@ class RolloutPacer:
                 if rollout is None or rollout.template_hash != revision.hash:
                     rollout = _Rollout(revision.hash, pace, staged=staged)
                     for node in cluster.occupancy.nodes_of(ref):
-                        progress = judge(Key(ref[0], node, ref[1]), revision.hash)
+                        progress = judge(Key(ref[0], node, ref[1]), revision.hash, staged)
                         rollout.set(node, self._kind(node, staged), progress)
                 rollout.pace = pace
                 self._rollouts[ref, staged] = rollout
@@ -125,6 +130,11 @@ class RolloutPacer:
         if staged and key.namespace in self._over_quota:
             return "current launchers lack quota"
         return rollout.denial(key.node, self._kind(key.node, staged), self._fleet(key.config_ref))
+
+    def is_proven_for(self, key: Key) -> bool:
+        """Whether the next template is Ready on another node of the same kind."""
+        rollout = self._rollouts.get((key.config_ref, True))
+        return bool(rollout and rollout.is_proven_for(key.node, self._kind(key.node, True)))
 
     def settle(self, key: Key, plan: Plan) -> set[Key]:
         """Takes or frees the key's places by its new plan. Returns the keys whose turn has come."""
@@ -171,7 +181,9 @@ class RolloutPacer:
     def _place_of(self, key: Key, counts: KeyCounts, *, staged: bool) -> Progress:
         progress = counts.staged.progress if staged else counts.progress
         is_denied = bool(self.denial(key, staged=staged))
-        if progress is Progress.WAITING and not is_denied:
+        if progress is Progress.WAITING and (
+            not is_denied or (staged and counts.staged.node_fault)
+        ):
             # It waits for something else, and must not block the head of the line.
             return Progress.NONE
         # A refused dry run halts every node, and gives none of them a place.

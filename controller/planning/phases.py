@@ -1,10 +1,11 @@
 """The phase of each launcher, and the label that marks a stuck one."""
 
+from controller.allocation.reasons import ReasonCode
 from controller.model.duration import format_duration
 from controller.model.pods import Launcher
 from controller.planning.actions import MarkStuck
 from controller.planning.builder import PlanBuilder
-from controller.planning.plans import Phase, ReasonCode
+from controller.planning.plans import Phase
 
 STUCK_PHASES = (Phase.STUCK_SCHEDULING, Phase.STUCK_STARTING)
 

@@ -1,24 +1,17 @@
 """The one place where rules meet a key's state. The controller and the commands both call it."""
 
 from controller.allocation.fit import closed_because
+from controller.allocation.reasons import DeleteReason, ReasonCode
 from controller.model.duration import format_time
 from controller.model.pods import Launcher
 from controller.model.quantity import format_memory
 from controller.planning import phases, retention
-from controller.planning.actions import (
-    Action,
-    Create,
-    DeleteReason,
-    Patch,
-    Verify,
-    is_housekeeping,
-    is_staging,
-)
+from controller.planning.actions import Action, Create, Patch, Verify, is_housekeeping, is_staging
 from controller.planning.builder import PlanBuilder
 from controller.planning.counting import count_up
 from controller.planning.gangs import tend_groups
 from controller.planning.patches import patch_launchers
-from controller.planning.plans import NOTHING_STAGED, Plan, ReasonCode
+from controller.planning.plans import NOTHING_STAGED, Plan
 from controller.planning.snapshots import Snapshot
 from controller.planning.staging import stage
 from controller.state.options import Options
@@ -35,21 +28,21 @@ def plan(snapshot: Snapshot, now: float, options: Options) -> Plan:
     for orphan in snapshot.orphans:
         builder.delete(orphan, DeleteReason.ORPHANED)
     revision = _usable_revision(builder)
-    if revision is None:
+    if snapshot.node is None or snapshot.node.draining:
+        _vacate(builder)
+    elif revision is None:
         # A template that waits for its dry run may be about to fill its group.
         if not (snapshot.revision and snapshot.revision.untried):
             tend_groups(builder, joining=None)
-    elif snapshot.node is None or snapshot.node.draining:
-        _vacate(builder)
     else:
         closed = closed_because(snapshot.node, revision.dry_run.tolerations)
         admissible = revision.dry_run.verdict is not DryRunResult.DENIED
-        _remove_unfit(builder)
+        for launcher in builder.finished:
+            builder.delete(launcher, DeleteReason.FINISHED)
+        retention.remove_victims(builder)
         if admissible and not closed:
             _replace_stuck(builder, phases.stuck_ones(builder, in_phase))
-        retention.trim_current(builder)
-        if builder.stale:
-            old = retention.retire_stale(builder) if admissible else len(builder.stale)
+        old = retention.trim(builder)
         if builder.missing and closed:
             builder.say(ReasonCode.NODE_CLOSED, closed)
         elif builder.missing and not admissible:
@@ -58,6 +51,8 @@ def plan(snapshot: Snapshot, now: float, options: Options) -> Plan:
         _report_budget(builder)
         staged = stage(builder)
 
+    for code, text in snapshot.target.warnings:
+        builder.say(code, text)
     for launcher, phase in zip(snapshot.launchers, in_phase, strict=True):
         phases.report_progress(launcher, phase, builder)
     if revision:
@@ -67,7 +62,12 @@ def plan(snapshot: Snapshot, now: float, options: Options) -> Plan:
     if len(builder.actions) > 1:
         builder.actions.sort(key=_turn)
     return Plan(
-        tuple(builder.actions), tuple(builder.reasons), counts, builder.wake_at, backoff_over
+        tuple(builder.actions),
+        tuple(builder.reasons),
+        counts,
+        builder.wake_at,
+        backoff_over,
+        tuple(builder.expendable),
     )
 
 
@@ -101,19 +101,9 @@ def _vacate(builder: PlanBuilder) -> None:
         why = DeleteReason.DRAINED
         has = f"the label {node.drain_label}" if node.drain_label else "the drain annotation"
         builder.say(ReasonCode.NODE_DRAINED, f"the node has {has}")
-    for launcher in (*builder.finished, *builder.staged, *builder.stale, *builder.current):
+    for launcher in (*builder.finished, *builder.staged, *builder.old, *builder.current):
         builder.delete(launcher, why)
     tend_groups(builder, joining=None)
-
-
-def _remove_unfit(builder: PlanBuilder) -> None:
-    for launcher in builder.finished:
-        builder.delete(launcher, DeleteReason.FINISHED)
-    if (target := builder.snapshot.target).victim:
-        for launcher in (*builder.current, *builder.stale, *builder.staged):
-            if launcher.uid == target.victim:
-                builder.delete(launcher, DeleteReason.GAVE_WAY)
-                builder.say(ReasonCode.GIVING_WAY, f"a launcher gives way to {target.yields_to}")
 
 
 def _replace_stuck(builder: PlanBuilder, stuck: list[Launcher]) -> None:
@@ -139,7 +129,7 @@ def _replace_stuck(builder: PlanBuilder, stuck: list[Launcher]) -> None:
 def _not_held(builder: PlanBuilder) -> int:
     """Returns how many of the missing may be created now. What a requester needs always may."""
     snapshot, waiting = builder.snapshot, builder.snapshot.demand.waiting
-    if builder.missing and builder.stale and snapshot.rollout_denial and not waiting:
+    if builder.missing and builder.old and snapshot.rollout_denial and not waiting:
         builder.say(ReasonCode.ROLLOUT_HELD, snapshot.rollout_denial)
         return 0
     if builder.missing and snapshot.target.holds_refill:
@@ -179,8 +169,8 @@ def _refill(builder: PlanBuilder, count: int, backoff_over: bool) -> None:
 
 
 def _report_budget(builder: PlanBuilder) -> None:
-    if (limit := builder.snapshot.target.limit) and (held_back := builder.asked - builder.wanted):
-        budget = format_memory(limit.budget)
+    if held_back := builder.asked - builder.wanted:
+        budget = format_memory(builder.snapshot.target.budget)
         asked = builder.asked
         text = f"the idle memory budget of {budget} holds back {held_back} of {asked} launchers"
         builder.say(ReasonCode.MEMORY_BUDGET, text, count=held_back)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from controller.allocation.reasons import ReasonCode
+from controller.model.pods import Launcher
 from controller.model.population_policies import DesiredCount
 from controller.planning.actions import Action
 from controller.planning.snapshots import Snapshot
@@ -35,36 +37,6 @@ class Progress(StrEnum):
     READY = "ready"
 
 
-class ReasonCode(StrEnum):
-    CONFIG_MISSING = "ConfigMissing"
-    CONFIG_MALFORMED = "ConfigMalformed"
-    CONFIG_UNTRIED = "ConfigUntried"
-    POLICY_INVALID = "PolicyInvalid"
-    NODE_GONE = "NodeGone"
-    NODE_DRAINED = "NodeDrained"
-    NODE_CLOSED = "NodeClosed"
-    NODE_GRACE = "NodeGrace"
-    DEMAND_GRACE = "DemandGrace"
-    ROLLOUT = "Rollout"
-    BACKOFF = "ReplacementBackoff"
-    REFUSED = "CreateRefused"
-    NO_POD_GROUPS = "PodGroupsUnavailable"
-    MISSING = "Missing"
-    UNSCHEDULED = "Unscheduled"
-    STARTING = "Starting"
-    STUCK = "Stuck"
-    POLICY_GRACE = "PolicyGrace"
-    SUSPECT_GRACE = "SuspectGrace"
-    OPTION_INVALID = "OptionInvalid"
-    ROLLOUT_HELD = "RolloutHeld"
-    ROLLBACK_WINDOW = "RollbackWindow"
-    STAGING = "Staging"
-    STAGING_HALTED = "StagingHalted"
-    MEMORY_BUDGET = "MemoryBudget"
-    GIVING_WAY = "GivingWay"
-    BOUND_LAUNCHER_FAILED = "BoundLauncherFailed"
-
-
 class Reason(Struct, frozen=True):
     code: ReasonCode
     text: str
@@ -82,6 +54,8 @@ class Staged(Struct, frozen=True):
     missing: int = 0
     problem: str = ""
     """What halts it, or what it lacks."""
+    node_fault: bool = False
+    """The node is to blame for that, so another may go first."""
 
 
 NOTHING_STAGED = Staged()
@@ -119,6 +93,9 @@ class KeyCounts(Struct, frozen=True):
     staged: Staged = NOTHING_STAGED
     sleepers: int = 0
     idle_memory: int = 0
+    warnings: tuple[tuple[ReasonCode, str], ...] = ()
+    proven: bool = False
+    """A launcher of the current template is Ready."""
 
 
 class Plan(Struct, frozen=True):
@@ -129,6 +106,8 @@ class Plan(Struct, frozen=True):
     wake_at: float | None
     backoff_over: bool = False
     """The key's failure backoff has ended."""
+    expendable: tuple[Launcher, ...] = ()
+    """Those that give way to any current launcher: staged, or old and replaced."""
 
 
 class Decision(NamedTuple):

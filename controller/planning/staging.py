@@ -1,49 +1,72 @@
 """A key's launchers of the next template. They boot before the edit that will make them current."""
 
-from controller.allocation.fit import closed_because
-from controller.model.duration import format_time
+import re
+
+from controller.allocation.fit import closed_because, how_many_fit, lacked_on_node
+from controller.allocation.reasons import DeleteReason, ReasonCode
+from controller.model.duration import format_duration, format_time
+from controller.model.nodes import Node
 from controller.model.pods import Launcher
-from controller.planning.actions import Create, DeleteReason
+from controller.planning.actions import Create
 from controller.planning.builder import PlanBuilder
 from controller.planning.gangs import tend_staged_group
 from controller.planning.phases import failure_of
-from controller.planning.plans import NOTHING_STAGED, Progress, ReasonCode, Staged
+from controller.planning.plans import NOTHING_STAGED, Progress, Staged
 from controller.planning.snapshots import Staging
 from controller.state.revisions import DryRunResult
 
+_MOST_RESTARTS = 2
+# The reasons with which a kubelet or a node controller ends a Pod that did nothing wrong.
+_NODE_FAULTS = re.compile(
+    r"Failed: (Evicted|NodeLost|NodeShutdown|Shutdown|Terminated|Preempting|OutOf\w+"
+    r"|UnexpectedAdmissionError)\b"
+)
+
 
 def stage(builder: PlanBuilder) -> Staged:
-    staging = builder.snapshot.staging
+    staging, node = builder.snapshot.staging, builder.snapshot.node
     _remove_abandoned(builder)
     if staging is None:
         return NOTHING_STAGED
-    node, revision, limit = builder.snapshot.node, staging.revision, builder.snapshot.target.limit
     assert node
+    revision, granted = staging.revision, builder.snapshot.target.grant.staged
     own = [each for each in builder.staged if each.template_hash == revision.hash]
-    # A short spell of demand must not cost a staged launcher, so only the wanted number trims.
-    most = min(builder.wanted, builder.in_demand + limit.staged) if limit else builder.wanted
-    wanted = max(most - len(builder.bound), 0)
+    builder.expendable += (each for each in own if each.live)
+    # Bound launchers get a twin too, or their nodes would be cold once they are released.
+    wanted = builder.wanted if granted is None else min(builder.wanted, granted)
     holds = (reason.until for reason in builder.reasons if reason.code is not ReasonCode.BACKOFF)
     if not builder.snapshot.invalid_policies and not any(holds):
-        for launcher in builder.ranked(own)[most:]:
+        for launcher in builder.ranked(own)[builder.wanted :]:
             builder.delete(launcher, DeleteReason.UNSTAGED)
+    ended_by_node = [x for x in own if x.finished and (x.evicted or _NODE_FAULTS.match(x.finished))]
+    for launcher in ended_by_node:
+        builder.delete(launcher, DeleteReason.FINISHED)
     own = [each for each in own if each.name not in builder.leaving]
+    closed, live = closed_because(node, revision.dry_run.tolerations), builder.snapshot.revision
+    if closed and live and closed_because(node, live.dry_run.tolerations):
+        # Whatever has closed the node may be why its launchers are not Ready.
+        own = [each for each in own if each.live and each.ready]
+        wanted, closed = len(own), ""
     ready, missing = sum(each.live and each.ready for each in own), max(wanted - len(own), 0)
 
-    progress, problem = progress_of(own, builder), ""
-    joining = 0
+    lacking = next((each.unschedulable for each in own if _lacks_room(each, node)), "")
+    judged = [each for each in own if not _lacks_room(each, node)]
+    progress, problem, joining = progress_of(judged, builder, proven=staging.proven), "", 0
+    node_fault = False
     if progress is Progress.HALTED:
-        problem = next(filter(None, (failure_of(each, builder) for each in own)))
-    elif missing and (closed := closed_because(node, revision.dry_run.tolerations)):
+        problem = next(filter(None, (_failure_of(each, builder) for each in judged)))
+    elif lacking or ended_by_node:
+        progress, problem, node_fault = Progress.WAITING, lacking, True
+    elif missing and closed:
         # A node that only the next template cannot enter would be cold after the promotion.
-        live = builder.snapshot.revision
-        if live and not closed_because(node, live.dry_run.tolerations):
-            progress, problem = Progress.WAITING, closed
-        else:
-            wanted, missing = len(own), 0
+        progress, problem = Progress.WAITING, closed
+    elif missing and (backoff := staging.backoff) and builder.wait_until(backoff.retry_at):
+        progress, node_fault = Progress.WAITING, True
+        if backoff.failures > _MOST_RESTARTS:
+            problem = "staged launchers keep being evicted or deleted"
     elif missing:
         progress, problem, joining = _start(builder, staging, progress, missing)
-    elif most < builder.wanted:
+    elif granted is not None and granted < builder.wanted:
         progress, problem = Progress.WAITING, "the idle memory budget leaves no room for more"
     if progress is Progress.BOOTING and not problem:
         problem = next(filter(None, (each.unschedulable for each in own)), "")
@@ -54,18 +77,42 @@ def stage(builder: PlanBuilder) -> Staged:
         builder.say(ReasonCode.STAGING_HALTED, f"staging of {staging.config} is halted: {problem}")
     elif progress is not Progress.NONE:
         detail = problem or (staging.denial if progress is Progress.WAITING else "")
+        if progress is Progress.BOOTING and ready >= wanted:
+            detail = f"a canary must stay Ready for {format_duration(builder.options.min_ready)}"
         text = f"{min(ready, wanted)} of {wanted} staged launchers of {staging.config} are Ready"
         builder.say(ReasonCode.STAGING, f"{text}: {detail}" if detail else text, count=missing)
-    return Staged(progress, wanted, min(ready, wanted), missing, problem)
+    return Staged(progress, wanted, min(ready, wanted), missing, problem, node_fault)
 
 
-def progress_of(launchers: list[Launcher], builder: PlanBuilder) -> Progress:
-    """Judges by these Pods alone, so that a new leader comes to the same answer."""
-    if any(failure_of(each, builder) for each in launchers):
+def progress_of(launchers: list[Launcher], builder: PlanBuilder, *, proven: bool) -> Progress:
+    """Judges by these Pods alone, so that a new leader comes to the same answer.
+
+    Unless the template is `proven`, a launcher must have stayed Ready for a while.
+    """
+    if any(_failure_of(each, builder) for each in launchers):
         return Progress.HALTED
-    if any(not each.ready for each in launchers):
+    steady = [x.ready if proven and not x.restarts else _is_steady(x, builder) for x in launchers]
+    if not all(steady):
         return Progress.BOOTING
     return Progress.READY if launchers else Progress.NONE
+
+
+def _is_steady(launcher: Launcher, builder: PlanBuilder) -> bool:
+    """Each restart adds as much again to the time for which it must have been Ready."""
+    seconds, since = builder.options.min_ready * (1 + launcher.restarts), launcher.ready_since
+    return since is not None and not (seconds and builder.wait_until(since + seconds))
+
+
+def _failure_of(launcher: Launcher, builder: PlanBuilder) -> str:
+    if launcher.restarts >= _MOST_RESTARTS and not _is_steady(launcher, builder):
+        return "a launcher keeps crashing" + (f": {launcher.waiting}" if launcher.waiting else "")
+    return failure_of(launcher, builder)
+
+
+def _lacks_room(launcher: Launcher, node: Node) -> bool:
+    """Whether it waits for room that other Pods have, and would fit the node without them."""
+    is_lack = launcher.unschedulable and lacked_on_node(launcher.unschedulable)
+    return bool(is_lack and how_many_fit(launcher.requests, node, {}))
 
 
 def _start(

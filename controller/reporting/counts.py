@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from controller.allocation.reasons import ReasonCode
 from controller.model.names import Key, Ref
 from controller.planning.plans import PHASES, KeyCounts, Phase, Progress
 from controller.state.counting import count, put
@@ -48,6 +49,9 @@ class Counts:
     staging: Counter[Progress] = field(default_factory=Counter)
     staged_wanted: int = 0
     staged_ready: int = 0
+    proven: bool = False
+    over_budget: int = 0
+    """Nodes whose idle memory budget is exceeded, or cannot count these launchers."""
 
     def add(self, counts: KeyCounts, keys: int = 1) -> None:
         self.nodes += keys if counts.wanted else 0
@@ -62,6 +66,8 @@ class Counts:
         self.held_back += keys * counts.held_back
         self.sleepers += keys * counts.sleepers
         self.idle_memory += keys * counts.idle_memory
+        self.proven |= counts.proven
+        self.over_budget += keys * any(x is ReasonCode.OVER_BUDGET for x, _ in counts.warnings)
         self.old += keys * counts.old
         self.progress[counts.progress] += keys
         self.staging[counts.staged.progress] += keys
@@ -162,4 +168,6 @@ class CountIndex:
 
 
 def _is_troubled(counts: KeyCounts) -> bool:
-    return bool(counts.ready < counts.wanted or counts.stranded or counts.staged.problem)
+    return bool(
+        counts.ready < counts.wanted or counts.stranded or counts.staged.problem or counts.warnings
+    )

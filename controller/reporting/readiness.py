@@ -94,6 +94,9 @@ def _config(cluster: Cluster, ref: Ref, total: Counts, index: CountIndex) -> Ass
     warnings += [Finding("GoPopulator", text) for text in go_populator_warnings(cluster, ref[0])]
     if total.held_back:
         warnings.append(Finding("MemoryBudget", "the idle memory budget holds back launchers"))
+    # The first node stays the example while others join it, so the text is steady.
+    on_nodes = {x: next(iter(on)) for counts, on in index.troubled(ref) for x in counts.warnings}
+    warnings += [Finding(code, f"on {on}, {text}") for (code, text), on in sorted(on_nodes.items())]
     rollout = staging_of(cluster, ref, index) or rollout_of(cluster, ref, index)
     return Assessment(config, total, _errors(config, errors), warnings, revision.untried, rollout)
 
@@ -145,6 +148,11 @@ def _policy(
             f"metadata.annotations[{names.COUNT_PER}]: on some nodes the count is clamped to "
             f"{rule.node_limit}, the limit per node"
         )
+    for config, lacking in unplaced(cluster, ref).items():
+        text = f"its open nodes lack room for its total of {rule and rule.total} of {config}"
+        warnings.append(Finding("TotalNotPlaced", text))
+        total.wanted, total.short = total.wanted + lacking, total.short + lacking
+        total.example = Example(False, "", text)
     findings = _errors(policy, errors)
     reasons = list(dict.fromkeys(suspicions(cluster.types, ref).values()))[:_MOST_CONFIGS]
     suspect = [Finding("SuspectPolicy", reason) for reason in reasons]
@@ -152,18 +160,17 @@ def _policy(
     if suspect and any(each.cause is GraceKind.SUSPECT and each.until > now for each in graces):
         text = f"its earlier launchers stay for now, as an edit made it suspect: {reasons[0]}"
         findings.append(Finding("SuspectPolicy", text))
-    return Assessment(
-        policy, total, findings, [*suspect, *warnings, *_unplaced(cluster, ref)], pending
-    )
+    return Assessment(policy, total, findings, [*suspect, *warnings], pending)
 
 
-def _unplaced(cluster: Cluster, ref: Ref) -> Iterator[Finding]:
-    rule = cluster.types.rules.get(ref)
-    for config in rule.counts if rule and rule.total else ():
-        shares = cluster.history.shares.get((ref, config))
-        if rule and shares is not None and sum(shares.values()) < (rule.total or 0):
-            text = f"its open nodes have room for fewer than its total of {rule.total} of {config}"
-            yield Finding("TotalNotPlaced", text)
+def unplaced(cluster: Cluster, policy: Ref) -> dict[str, int]:
+    """Returns, by config, how many launchers of the policy's total no node has room for."""
+    rule = cluster.types.rules.get(policy)
+    if not (rule and rule.total):
+        return {}
+    shares = {config: cluster.history.shares.get((policy, config)) for config in rule.counts}
+    placed = {config: sum(each.values()) for config, each in shares.items() if each is not None}
+    return {config: rule.total - count for config, count in placed.items() if count < rule.total}
 
 
 def _obstacles(cluster: Cluster, config: Ref, total: Counts) -> list[str]:

@@ -28,6 +28,7 @@ class RolloutState:
     problems: list[str]
     """What halts it, or what it lacks."""
     pending: bool = False
+    """The template has yet to have its dry run, or its first Ready launcher."""
 
     @property
     def halted(self) -> bool:
@@ -79,6 +80,8 @@ def staging_of(cluster: Cluster, live: Ref, index: CountIndex) -> RolloutState |
     pending = revision.untried or current.untried
     nodes_by_state = _counted(total.staging)
     texts += _invalid_pace(nodes_by_state, revision, current)
+    if not (texts or pending or nodes_by_state.total()):
+        texts.append("no open node wants a launcher, so no canary can try the template")
     return RolloutState(
         config, True, nodes_by_state, total.staged_wanted, total.staged_ready, texts, pending
     )
@@ -136,7 +139,9 @@ def _current_template(cluster: Cluster, config: Ref, index: CountIndex) -> Rollo
     ready = total.wanted - total.short
     nodes = _counted(total.progress)
     texts = [*sorted(problems.values()), *_invalid_pace(nodes, revision)]
-    return RolloutState(config, False, nodes, wanted, ready, texts, revision.untried)
+    # Bound launchers of an old template count as Ready, and say nothing about this one.
+    pending = revision.untried or (total.wanted > 0 and not total.proven)
+    return RolloutState(config, False, nodes, wanted, ready, texts, pending)
 
 
 def rollout_events(cluster: Cluster, live: Ref, state: RolloutState) -> Iterator[EventRecord]:

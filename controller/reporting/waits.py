@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from controller.allocation.reasons import ReasonCode
 from controller.allocation.sleepers import is_warm
 from controller.model.names import Key
 from controller.model.pods import Launcher, Requester
 from controller.planning.phases import stranded
-from controller.planning.plans import Decision, Plan, ReasonCode
+from controller.planning.plans import Decision, Plan
 from controller.reporting.requesters import server_config_missing
 from controller.state.cluster import Cluster
 

@@ -11,6 +11,7 @@ from controller.engine.changes import Record
 from controller.model import names
 from controller.model.configs import decode_config, decode_server_config
 from controller.model.devices import decode_device_class, decode_slice
+from controller.model.disruption_budgets import decode_budget
 from controller.model.nodes import decode_node
 from controller.model.pod_groups import decode_group
 from controller.model.pods import decode_watched_pod
@@ -23,9 +24,10 @@ SERVER_CONFIGS = Resource(names.API_VERSION, "inferenceserverconfigs")
 POD_GROUPS = Resource("scheduling.run.ai/v2alpha2", "podgroups")
 RESOURCE_SLICES = Resource("resource.k8s.io/v1", "resourceslices", namespaced=False)
 DEVICE_CLASSES = Resource("resource.k8s.io/v1", "deviceclasses", namespaced=False)
+BUDGETS = Resource("policy/v1", "poddisruptionbudgets")
 CONFIG_MAPS = Resource("v1", "configmaps")
 
-OPTIONAL = (POD_GROUPS, RESOURCE_SLICES, DEVICE_CLASSES)
+OPTIONAL = (BUDGETS, POD_GROUPS, RESOURCE_SLICES, DEVICE_CLASSES)
 """A cluster may lack their API, or deny us the permission."""
 
 
@@ -52,6 +54,7 @@ def watched_kinds(options: Options) -> list[WatchedKind]:
         WatchedKind(CONFIGS, decode_config),
         WatchedKind(SERVER_CONFIGS, decode_server_config),
         WatchedKind(POD_GROUPS, decode_group, selector=ours),
+        WatchedKind(BUDGETS, decode_budget),
         WatchedKind(RESOURCE_SLICES, decode_slice, gather=0.25),
         *([WatchedKind(DEVICE_CLASSES, decode_device_class)] if options.steer_devices else []),
     ]

@@ -18,6 +18,7 @@ from controller.engine.engine import Engine
 from controller.model.configs import Config
 from controller.runtime.broadcast import Broadcast
 from controller.runtime.kinds import (
+    BUDGETS,
     DEVICE_CLASSES,
     OPTIONAL,
     POD_GROUPS,
@@ -153,11 +154,15 @@ class Caches:
     def _report_availability(self) -> None:
         now = self._clock.now()
         for namespace in self.namespaces:
-            groups = self._informers[POD_GROUPS, namespace]
-            text = None if groups.complete else ""
-            if groups.problem and _is_absent(groups):
-                text = f"gangs need KAI's PodGroups: {groups.problem.advice(POD_GROUPS)}"
-            self.engine.apply(Availability(OptionalApi.POD_GROUPS, namespace, text), now)
+            for api, resource, purpose in (
+                (OptionalApi.POD_GROUPS, POD_GROUPS, "gangs need KAI's PodGroups: "),
+                (OptionalApi.BUDGETS, BUDGETS, ""),
+            ):
+                informer = self._informers[resource, namespace]
+                text = None if informer.complete else ""
+                if informer.problem and _is_absent(informer):
+                    text = purpose + informer.problem.advice(resource)
+                self.engine.apply(Availability(api, namespace, text), now)
         self.engine.apply(Availability(OptionalApi.DEVICES, "", self._devices_problem()), now)
 
     def _devices_problem(self) -> str | None:
@@ -173,9 +178,10 @@ class Caches:
     def _pace_optional_kinds(self) -> None:
         templates = (revision.template for revision in self.engine.cluster.revisions.values())
         has_gangs = any(template and template.gang for template in templates)
+        options = self.engine.cluster.options
+        needs = {POD_GROUPS: has_gangs, BUDGETS: options.bound_launcher_budget}
         for informer in self.informers:
-            is_groups = informer.scope.resource == POD_GROUPS
-            needed = has_gangs if is_groups else self.engine.cluster.options.steer_devices
+            needed = needs.get(informer.scope.resource, options.steer_devices)
             if _is_absent(informer) and not needed:
                 informer.tuning = replace(self._tuning, longest_retry=_UNNEEDED_KIND_RETRY)
             elif informer.tuning != self._tuning:

@@ -1,6 +1,6 @@
 """Stands in for FMA's binder, and for the launchers, sidecars and requesters that it drives.
 
-A model loads, wakes and falls asleep in no time. What launchers hold is kept in memory only.
+A model wakes and falls asleep in no time. What launchers hold is kept in memory only.
 """
 
 import asyncio
@@ -14,9 +14,21 @@ from functools import partial
 from random import Random
 from typing import Literal, NamedTuple
 
+import anyio
+import msgspec
+
 from cache.errors import ApiError
-from controller.sandbox.admin import Admin, Json
-from controller.sandbox.instances import Instance, choose, instance_id, instance_notes, signature
+from cache.informer import Informer, Scope
+from cache.store import Store
+from controller.sandbox.admin import Admin, Json, resource_of
+from controller.sandbox.instances import (
+    Instance,
+    State,
+    choose,
+    instance_id,
+    instance_notes,
+    signature,
+)
 from controller.sandbox.kubelet import gpus_of, ready_status
 from controller.sandbox.objects import FMA, annotation, is_live, is_ready, label, name_of, uid_of
 from controller.sandbox.simulator import Job, Simulator
@@ -82,6 +94,11 @@ class Binder(Simulator):
         self.starts: list[Start] = []
         self.instances: dict[str, list[Instance]] = {}
         """By the UID of each launcher that has been Ready."""
+        self.load_seconds = 0.0
+        self.crashing: set[str] = set()
+        """The models whose instances stop at the end of their load."""
+        self.unwakeable: set[str] = set()
+        """The names of the launchers whose sleepers refuse to wake."""
         self.conflicts = 0
         """How many of its updates were refused as the Pod had changed."""
         self._build_launcher, self._creates = build_launcher, creates
@@ -106,6 +123,22 @@ class Binder(Simulator):
             with suppress(asyncio.CancelledError):
                 await task
             await self.remove_finalizers()
+
+    async def run(self) -> None:
+        models = Scope(resource_of("InferenceServerConfig"), self.admin.namespace)
+        informer = Informer(
+            self.admin.client, models, Store[Json](msgspec.json.decode, self._on_model)
+        )
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(informer.run)
+            await super().run()
+
+    def _on_model(self, _: Json | None, model: Json | None) -> None:
+        """An edit of a model ends its sleepers at once. An instance that serves goes later."""
+        for launcher, held in list(self.instances.items()) if model else ():
+            assert model
+            own = (x for x in held if x.model == name_of(model) and x.state == "asleep")
+            self._drop(launcher, {x.id for x in own if x.id != instance_id(model, x.gpus)})
 
     async def remove_finalizers(self) -> None:
         """Lets the Pods be deleted once the binder has stopped."""
@@ -165,9 +198,30 @@ class Binder(Simulator):
         if held != (kept := [each for each in held if each.id not in ids]):
             self._hold(launcher, kept)
 
+    def _instance(self, launcher: str, wanted: str) -> Instance | None:
+        return next((each for each in self.instances.get(launcher, ()) if each.id == wanted), None)
+
+    def _set_state(self, launcher: str, wanted: str, state: State) -> None:
+        held = self.instances.get(launcher, ())
+        self._hold(launcher, [x._replace(state=state) if x.id == wanted else x for x in held])
+
+    def _load(self, launcher: str, instance: Instance) -> None:
+        def finish() -> None:
+            if self._instance(launcher, instance.id) == instance:
+                crashes = instance.model in self.crashing
+                self._set_state(launcher, instance.id, "stopped" if crashes else "awake")
+                self._notice_launcher(self.pods[launcher])
+
+        self._hold(launcher, [*self.instances[launcher], instance])
+        if self.load_seconds:
+            asyncio.get_running_loop().call_later(self.load_seconds, finish)
+        else:
+            finish()
+
     async def _sign(self, uid: str) -> None:
         launcher = self.pods.get(uid)
-        digest = signature(each.id for each in self.instances.get(uid, ()))
+        held = self.instances.get(uid, ())
+        digest = signature((x.id for x in held), {x.id for x in held if x.state == "stopped"})
         if launcher and annotation(launcher, "vllm-instance-signature") != digest:
             changes = {"uid": uid, "annotations": {FMA + "vllm-instance-signature": digest}}
             try:
@@ -214,8 +268,14 @@ class Binder(Simulator):
         if (await admin.get("Node", node))["spec"].get("unschedulable"):
             await self._delete(requester)
             return None
-        model = await admin.get("InferenceServerConfig", _model_of(requester))
-        config = await admin.get("LauncherConfig", model["spec"]["launcherConfigName"])
+        try:
+            model = await admin.get("InferenceServerConfig", _model_of(requester))
+            config = await admin.get("LauncherConfig", model["spec"]["launcherConfigName"])
+        except ApiError as error:
+            if error.status == 404:
+                status = json.dumps({"Errors": [error.message]})
+                await self._update(requester, {}, _prefixed({"status": status}), {})
+            raise
         own = self._build_launcher(config, node)
         current = annotation(own, "launcher-config-hash")
         idle = [
@@ -250,11 +310,23 @@ class Binder(Simulator):
         requester = await self._update(requester, labels, notes, {_REQUESTER: True})
         if not self._is_up(launcher) or not wanted:
             return
-        held = self.instances[uid_of(launcher)]
-        if all(each.id != wanted for each in held):
+        if self._instance(uid_of(launcher), wanted) is None:
             self._paths.setdefault(uid, "warm")
-            port = int(annotation(launcher, "server-port"))
-            self._hold(uid_of(launcher), [*held, Instance(wanted, port, time.monotonic())])
+            port, gpus = int(annotation(launcher, "server-port")), tuple(gpus_of(requester))
+            new = Instance(wanted, port, time.monotonic(), _model_of(requester), gpus, "loading")
+            self._load(uid_of(launcher), new)
+        instance = self._instance(uid_of(launcher), wanted)
+        if instance is None or instance.state == "loading":
+            return
+        if instance.state == "stopped":
+            self._drop(uid_of(launcher), {wanted})
+            await self._delete(requester)
+            return
+        if instance.state == "asleep" and name_of(launcher) in self.unwakeable:
+            self._queue(self._sync, uid, _RETRY_SECONDS)
+            return
+        if instance.state == "asleep":
+            self._set_state(uid_of(launcher), wanted, "awake")
         labels, notes = _routing(launcher)
         await self._update(launcher, labels | _prefixed({"sleeping": "false"}), notes, {})
         if not is_ready(requester) and is_live(requester) and requester["status"].get("podIP"):
@@ -279,6 +351,11 @@ class Binder(Simulator):
         if launcher and _is_deleted(launcher):
             await self._update(launcher, {}, {}, {_PROVIDER: False})
         elif launcher:
+            instance = self._instance(uid_of(launcher), annotation(launcher, "instance-id"))
+            if instance and instance.state in ("loading", "stopped"):
+                return  # Its port is shut, so the binder keeps retrying `/sleep`.
+            if instance:
+                self._set_state(uid_of(launcher), instance.id, "asleep")
             await self._drop_if_obsolete(launcher)
             labels, notes = _routing(launcher)
             await self._update(

@@ -141,7 +141,12 @@ class ControlPlane:
         self._scheduling_api = api
         self._scheduling = [
             self.launch("kube-scheduler", *shared),
-            self.launch("kube-controller-manager", *shared, f"--controllers={self._controllers}"),
+            self.launch(
+                "kube-controller-manager",
+                *shared,
+                f"--controllers={self._controllers}",
+                "--use-service-account-credentials",
+            ),
         ]
 
     def snapshot(self) -> Path:

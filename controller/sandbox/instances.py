@@ -3,12 +3,14 @@
 import base64
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import yaml
 
 from controller.sandbox.admin import Json
+
+State = Literal["loading", "awake", "asleep", "stopped"]
 
 
 class Instance(NamedTuple):
@@ -16,6 +18,9 @@ class Instance(NamedTuple):
     port: int
     created: float = 0.0
     """FMA evicts by this. Waking a sleeper does not renew it."""
+    model: str = ""
+    gpus: tuple[str, ...] = ()
+    state: State = "asleep"
 
 
 class Choice(NamedTuple):
@@ -50,9 +55,9 @@ def instance_notes(server_config: Json, gpus: Sequence[str]) -> dict[str, str]:
     }
 
 
-def signature(ids: Iterable[str]) -> str:
-    """What the sidecar writes for a launcher whose instances are all running, asleep or awake."""
-    pairs = [[each, "running"] for each in sorted(ids)]
+def signature(ids: Iterable[str], stopped: Container[str] = ()) -> str:
+    """What the sidecar writes. An instance is "running" while it loads, serves or sleeps."""
+    pairs = [[each, "stopped" if each in stopped else "running"] for each in sorted(ids)]
     return hashlib.sha256(_compact(pairs).encode()).hexdigest()
 
 

@@ -7,12 +7,13 @@ from msgspec import structs
 
 from controller.model.configs import Config, ServerConfig
 from controller.model.devices import DeviceClass, ResourceSlice
+from controller.model.disruption_budgets import DisruptionBudget
 from controller.model.names import Key, Ref
 from controller.model.nodes import Node
 from controller.model.pod_groups import PodGroup
 from controller.model.pods import GoPopulator, Launcher, Orphan, Requester
 from controller.model.population_policies import DesiredCount, Policy, wanted_by
-from controller.state.counting import either, index, put
+from controller.state.counting import either, index, put, put_in
 from controller.state.expectations import Expectations
 from controller.state.history import History
 from controller.state.inventory import Inventory
@@ -33,6 +34,7 @@ class OptionalApi(Enum):
 
     POD_GROUPS = auto()
     DEVICES = auto()
+    BUDGETS = auto()
 
 
 class Cluster:
@@ -55,6 +57,8 @@ class Cluster:
         self.reported_nodes: dict[str, Node] = {}
         """As the Node watch has them. Those of `types` also count the GPUs in ResourceSlices."""
         self.device_classes: dict[str, DeviceClass] = {}
+        self.budgets: dict[str, dict[str, DisruptionBudget]] = {}  # by namespace, then by name
+        self.bound: dict[str, dict[str, Launcher]] = {}  # the same
         self.go_populators: set[GoPopulator] = set()
         self.key_limit = KeyLimit(self.types, self.policies, options.max_keys)
         self._graces = self.history.graces
@@ -168,10 +172,12 @@ class Cluster:
     def forget_leaders_state(self) -> None:
         """Forgets what holds only while we lead. The next leader reads it from the history."""
         history = self.history
-        for each in (history.refusals, history.backoffs, history.shares):
+        for each in (history.refusals, history.backoffs, history.shares, history.avoided):
             each.clear()
         self.pod_writes.clear()
         self.group_writes.clear()
+        for uid in list(self.inventory.leaving):
+            self.inventory.set_leaving(uid, False)
 
     def apply_node(self, old: Node | None, new: Node | None, now: float) -> set[Key]:
         name = either(old, new).name
@@ -182,6 +188,10 @@ class Cluster:
         self, old: ResourceSlice | None, new: ResourceSlice | None, now: float
     ) -> set[Key]:
         return {key for node in self.slices.apply(old, new) for key in self._set_node(node, now)}
+
+    def apply_budget(self, old: DisruptionBudget | None, new: DisruptionBudget | None) -> None:
+        budget = either(old, new)
+        put_in(self.budgets, budget.namespace, budget.name, new)
 
     def apply_device_class(self, old: DeviceClass | None, new: DeviceClass | None) -> None:
         put(self.device_classes, either(old, new).name, new)
@@ -212,7 +222,12 @@ class Cluster:
             dirty |= self.keys_of(config for config in configs if may_name(policy, config))
         for node in self._graces.policies_changed(types.desired_if, now):
             dirty.update(self.occupancy.keys_on(node))
+        for key in dirty & self._graces.by_key.keys():
+            if self.desired(key):  # The edit explains what the key has too many of.
+                self._graces.end_takeover(key)
         dirty |= self._policy_graces.edited(ref, old, dirty, was_suspect, now)
+        if old and old.rule and rule and (old.rule.total is None) != (rule.total is None):
+            dirty |= self._keys_asked_by(new)  # The same counts now mean something else.
         return dirty | self._end_suspect_graces(now)
 
     def apply_config(self, old: Config | None, new: Config | None, now: float) -> set[Key]:
@@ -255,6 +270,8 @@ class Cluster:
         was, is_now = (pod if isinstance(pod, Launcher) else None for pod in (old, new))
         if is_now:
             self._reached(is_now, is_now.key)
+        if bound := next((each for each in (is_now, was) if each and each.requester), None):
+            put_in(self.bound, bound.namespace, bound.name, bound if bound is is_now else None)
         if was and is_now and _same_but_for_version(was, is_now):
             # The new version is stored all the same: a delete needs it as its precondition.
             self.occupancy.update_version(is_now)
@@ -330,6 +347,7 @@ class Cluster:
         changed = {key for key in keys if self.desired(key) != before.get(key.config_ref, ())}
         if new is None:
             self._graces.node_removed(name)
+            self.history.set_suspect_budget(name, None)
         elif old and self.options.node_grace:
             occupied = filter(self.occupancy.launchers, changed)
             if any(_is_lowered(before.get(k.config_ref, ()), self.desired(k)) for k in occupied):
@@ -341,10 +359,6 @@ class Cluster:
         self.inventory.observe(old, new, now)
         if new.ready or (old and old.ready):
             self.history.set_were_ready(new.uid, new.live and not (new.ready or new.was_ready))
-        revision = self.revisions.get(new.key.config_ref)
-        is_current = revision and revision.hash == new.template_hash
-        if old and new.evicted and not old.evicted and not new.requester and is_current:
-            self.history.failed(new, now)
 
     def _launcher_left(self, launcher: Launcher) -> None:
         self.inventory.remove(launcher)

@@ -40,3 +40,9 @@ def either(old: T | None, new: T | None) -> T:
     record = old if new is None else new
     assert record is not None
     return record
+
+
+def put_in(groups: dict[K, dict[str, T]], key: K, name: str, value: T | None) -> None:
+    """Like `put`, one level down. A group that becomes empty is dropped."""
+    put(group := groups.get(key, {}), name, value)
+    put(groups, key, group or None)

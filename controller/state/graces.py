@@ -26,6 +26,8 @@ class Grace(Struct, frozen=True):
     count: int
     until: float
     policy: str = ""
+    takeover: bool = False
+    """A new leader gave it to a surplus that it could not explain."""
 
 
 class FormerNode(Struct, frozen=True):
@@ -76,7 +78,7 @@ class Graces:
         """Drops the graces that the new one covers, so a key never has many."""
 
         def covered(old: Grace) -> bool:
-            same_kind = (old.cause, old.policy) == (grace.cause, grace.policy)
+            same_kind = structs.replace(old, count=grace.count, until=grace.until) == grace
             return same_kind and old.count <= grace.count and old.until <= grace.until
 
         kept = (each for each in self.by_key.get(key, ()) if each.until > now and not covered(each))
@@ -88,6 +90,11 @@ class Graces:
         if graces := self.by_key.get(key):
             self._set(key, tuple(each for each in graces if grace not in (None, each)))
             self.changes += 1
+
+    def end_takeover(self, key: Key) -> None:
+        for grace in self.by_key.get(key, ()):
+            if grace.takeover:
+                self.remove(key, grace)
 
     def expire(self, key: Key, now: float) -> bool:
         """Drops the expired graces of a key and its node. Returns whether there were any."""

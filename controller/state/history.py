@@ -11,6 +11,8 @@ from controller.state.options import Options
 from controller.state.refusals import QuotaLack, Refusal, is_same_refusal
 
 FIRST_REFUSAL_DELAY = 0.5
+MOST_FORMER_TEMPLATES = 8
+AVOID_SECONDS = 600.0
 
 Scope = Key | Ref
 """One key, or a whole config."""
@@ -45,6 +47,12 @@ class Rollout(Struct, frozen=True):
     complete: bool = False
 
 
+class FormerTemplate(Struct, frozen=True, array_like=True):
+    template_hash: str
+    until: float
+    """When its config got another."""
+
+
 class History:
     def __init__(self, options: Options) -> None:
         self.graces = Graces()
@@ -58,6 +66,9 @@ class History:
         self.staged: dict[Ref, dict[str, StagedHash]] = {}  # by live config, then by hash
         self.shares: dict[tuple[Ref, str], dict[str, int]] = {}
         """How each total is spread: by policy and config name, and then by node."""
+        self.former_templates: dict[Ref, tuple[FormerTemplate, ...]] = {}  # the newest first
+        self.avoided: dict[Key, float] = {}  # until when, the earliest first
+        self.suspect_budgets: dict[str, float] = {}  # by node: since when
         self._options = options
         self._changes = 0
 
@@ -76,17 +87,40 @@ class History:
             )
             self.touch()
 
-    def failed(self, launcher: Launcher, now: float) -> None:
-        key, options = launcher.key, self._options
-        backoff = self.backoffs.get(key)
-        if backoff is None or backoff.template_hash != launcher.template_hash:
-            self.backoffs[key] = FailureBackoff(launcher.template_hash, 1, now, retry_at=now)
-        elif launcher.name in backoff.replacements:
+    def failed(self, key: Key, name: str, template_hash: str, now: float) -> None:
+        """For a launcher or its PodGroup. If they are staged, `key` is the next config's."""
+        backoff, options = self.backoffs.get(key), self._options
+        if backoff is None or backoff.template_hash != template_hash:
+            self.backoffs[key] = FailureBackoff(template_hash, 1, now, retry_at=now)
+        elif name in backoff.replacements:
             delay = doubling(backoff.failures, options.replace_backoff, options.replace_backoff_max)
             self.backoffs[key] = FailureBackoff(
-                launcher.template_hash, backoff.failures + 1, now, now + delay
+                template_hash, backoff.failures + 1, now, now + delay
             )
         self.touch()
+
+    def replaced_template(self, config: Ref, old_hash: str, new_hash: str, now: float) -> None:
+        earlier = self.former_templates.get(config, ())
+        formers = (
+            FormerTemplate(old_hash, now),
+            *(x for x in earlier if x.template_hash != old_hash),
+        )
+        kept = [each for each in formers if each.template_hash not in ("", new_hash)]
+        put(self.former_templates, config, tuple(kept[:MOST_FORMER_TEMPLATES]) or None)
+        self.touch()
+
+    def avoid(self, key: Key, now: float) -> None:
+        """Keeps totals' shares off a node that could not schedule one, for a while."""
+        while self.avoided and self.avoided[oldest := next(iter(self.avoided))] <= now:
+            del self.avoided[oldest]
+        self.avoided.pop(key, None)
+        self.avoided[key] = now + AVOID_SECONDS
+        self.touch()
+
+    def set_suspect_budget(self, node: str, since: float | None) -> None:
+        if self.suspect_budgets.get(node) != since:
+            put(self.suspect_budgets, node, since)
+            self.touch()
 
     def end_backoff(self, key: Key) -> None:
         self._changes += self.backoffs.pop(key, None) is not None
@@ -128,6 +162,13 @@ class History:
         for scope in list(self.refusals):
             if config == (scope.config_ref if isinstance(scope, Key) else scope):
                 self.end_refusal(scope)
+
+    def forget_config(self, config: Ref) -> None:
+        self.rollouts.pop(config, None)
+        self.former_templates.pop(config, None)
+        for by_key in (self.backoffs, self.avoided):
+            for key in [each for each in by_key if each.config_ref == config]:
+                del by_key[key]
 
     def set_orphan(self, key: Key, name: str, pod: Launcher | None) -> None:
         others = tuple(each for each in self.orphans.get(key, ()) if each.name != name)

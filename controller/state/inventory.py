@@ -1,7 +1,8 @@
 """Which models sleep in which launcher, on which GPUs, and how much each was used."""
 
 import math
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable
 
 from msgspec import Struct, structs
 
@@ -9,13 +10,18 @@ from controller.model.configs import ServerConfig
 from controller.model.instances import MOST_INSTANCES, Instance
 from controller.model.names import Key, Ref
 from controller.model.pods import Launcher, Models
-from controller.state.counting import index, put
+from controller.state.counting import count, index, put
 from controller.state.signatures import match_signature
 
 _HALF_LIFE = 1800.0
 # A signature follows a bind within seconds. An instance that it has not shown by now never ran.
 _CONFIRMATION_SECONDS = 600.0
 _UNKNOWN_VALUE = 1.0
+LAST_COPY = 1e9
+"""Added to the value of a launcher without which a model would sleep nowhere."""
+
+_Copy = tuple[str, str]
+"""A template's hash, which is of one config, and a model's digest."""
 
 
 class Contents(Struct, frozen=True):
@@ -27,6 +33,8 @@ class Contents(Struct, frozen=True):
     requester: str = ""
     awake: str = ""
     """The ID of the instance that serves that requester."""
+    template_hash: str = ""
+    """Empty unless the launcher is Ready, and so could serve its models."""
 
 
 class Inventory:
@@ -37,6 +45,10 @@ class Inventory:
         """By namespace and digest. It outlives the sleepers, so that an eviction can be told."""
         self._models: dict[Ref, set[str]] = {}  # by namespace and digest
         self._holders: dict[Ref, set[str]] = {}  # the same, for launchers' UIDs
+        self.leaving: set[str] = set()
+        """The UIDs of the launchers that we are deleting."""
+        self._copies: dict[_Copy, Counter[Key]] = {}
+        self._revalued: set[Key] = set()
 
     def sleepers(self, launcher: Launcher) -> tuple[Instance, ...] | None:
         """Returns None if the launcher's contents are unknown."""
@@ -55,23 +67,59 @@ class Inventory:
             m for m in candidates if self.server_configs[namespace, m].config == launcher.config
         ]
 
+    def names_in(self, launcher: Launcher) -> tuple[str, ...]:
+        """Returns the models that sleep in a live launcher, for people."""
+        if launcher.models is not Models.SOME or not launcher.live:
+            return ()
+        sleepers = self.sleepers(launcher)
+        return ("unknown models",) if sleepers is None else tuple(x.model for x in sleepers)
+
     def holders(self, namespace: str, digest: str) -> Collection[str]:
         """Returns the UIDs of the launchers that run this model."""
         return self._holders.get((namespace, digest), ())
 
-    def value(self, launcher: Launcher) -> float:
-        """Ranks launchers with models by their sleepers' uses, halved for each half hour unused.
+    def values(self, launchers: Iterable[Launcher]) -> dict[str, float] | None:
+        """Ranks those of one key's launchers that hold models, by UID.
 
-        It is the logarithm of that sum at a fixed time, so the order never changes by itself.
+        A launcher with the fleet's last copy of a model comes first. Then come the sleepers' uses,
+        halved for each half hour unused and shared with the copies on other nodes. The value is
+        the logarithm of that sum at a fixed time, so the order never changes by itself.
         """
-        if (sleepers := self.sleepers(launcher)) is None:
-            return _UNKNOWN_VALUE
-        useful = [each for each in sleepers if self.models_of(launcher, each)]
-        if not useful:
-            return 0.0
-        latest = max(each.last_used for each in useful)
-        uses = sum(max(x.uses, 1) * 2 ** ((x.last_used - latest) / _HALF_LIFE) for x in useful)
-        return 2 * _UNKNOWN_VALUE + latest / _HALF_LIFE + math.log2(uses)
+        values: dict[str, float] = {}
+        only_here: dict[_Copy, list[str]] = {}
+        for launcher in launchers:
+            if launcher.models is not Models.SOME:
+                continue
+            sleepers = self.sleepers(launcher)
+            useful = [each for each in sleepers or () if self.models_of(launcher, each)]
+            values[launcher.uid] = _UNKNOWN_VALUE if sleepers is None else 0.0
+            latest, uses = max((each.last_used for each in useful), default=0), 0.0
+            for each in useful:
+                keys = self._copies.get(copy := (launcher.template_hash, each.digest), ())
+                recency = 2 ** ((each.last_used - latest) / _HALF_LIFE)
+                uses += max(each.uses, 1) * recency / max(len(keys), 1)
+                if len(keys) - (launcher.key in keys) == 0 and launcher.idle:
+                    only_here.setdefault(copy, []).append(launcher.uid)
+            if useful:
+                values[launcher.uid] = 2 * _UNKNOWN_VALUE + latest / _HALF_LIFE + math.log2(uses)
+        # The models with the fewest copies choose first, so that few launchers keep them all.
+        keepers: set[str] = set()
+        for uids in sorted(only_here.values(), key=len):
+            if keepers.isdisjoint(uids):
+                keepers.add(max(uids, key=lambda uid: (values[uid], uid)))
+        return {uid: value + LAST_COPY * (uid in keepers) for uid, value in values.items()} or None
+
+    def set_leaving(self, uid: str, leaving: bool) -> None:
+        """A launcher that we are deleting no longer counts as a copy of its models."""
+        contents = self.contents.get(uid)
+        self._count_copies(uid, contents, -1)
+        (self.leaving.add if leaving else self.leaving.discard)(uid)
+        self._count_copies(uid, contents, +1)
+
+    def take_revalued(self) -> set[Key]:
+        """Returns the keys that have got or lost the last copy of a model since the last call."""
+        keys, self._revalued = self._revalued, set()
+        return keys
 
     def set_server_config(self, old: ServerConfig | None, new: ServerConfig | None) -> None:
         for each, present in ((old, False), (new, True)):
@@ -86,7 +134,9 @@ class Inventory:
 
     def remove(self, launcher: Launcher) -> bool:
         """Returns whether anything was known of the launcher."""
-        return self._set(launcher.uid, None)
+        was_known = self._set(launcher.uid, None)
+        self.leaving.discard(launcher.uid)
+        return was_known
 
     def observe(self, old: Launcher | None, new: Launcher, now: float) -> bool:
         """Notes a launcher's latest state. Returns whether its contents changed."""
@@ -110,7 +160,8 @@ class Inventory:
 
         in_order = sorted(known.values(), key=lambda each: (each.id == awake, each.last_used))
         kept, running = _confirmed(tuple(in_order[-MOST_INSTANCES:]), new, before, now)
-        return self._set(new.uid, Contents(new.key, kept, running, new.requester, awake))
+        template = new.template_hash if new.live and new.ready else ""
+        return self._set(new.uid, Contents(new.key, kept, running, new.requester, awake, template))
 
     def _used(self, launcher: Launcher, seen: Instance | None, again: bool, now: float) -> Instance:
         binding = launcher.binding
@@ -130,10 +181,23 @@ class Inventory:
             for instance in (each.running or ()) if each else ():
                 assert each
                 index(self._holders, (each.key.namespace, instance.digest), uid, present)
+        self._count_copies(uid, contents, +1)
+        self._count_copies(uid, before, -1)
         if contents:
             self._note_last_uses(contents)
         put(self.contents, uid, contents)
         return True
+
+    def _count_copies(self, uid: str, contents: Contents | None, step: int) -> None:
+        if not (contents and contents.template_hash) or uid in self.leaving:
+            return
+        for instance in contents.running or ():
+            keys = self._copies.setdefault(
+                copy := (contents.template_hash, instance.digest), Counter()
+            )
+            if count(keys, contents.key, step) and len(keys) == 1 + (step > 0):
+                self._revalued.update(keys)
+            put(self._copies, copy, keys or None)
 
     def _note_last_uses(self, contents: Contents) -> None:
         for instance in contents.known:

@@ -13,6 +13,8 @@ from controller.model.fields import InvalidError
 from controller.model.nodes import DrainLabels
 from controller.model.population_policies import DEFAULT_NODE_LIMIT
 
+_LONGEST = 1e10
+
 
 @dataclass(frozen=True)
 class Options:
@@ -20,7 +22,7 @@ class Options:
     max_launchers_per_node: int = DEFAULT_NODE_LIMIT
     kai_scheduler_name: str = DEFAULT_SCHEDULER
     node_grace: float = 90.0
-    demand_grace: float = 0.0
+    demand_grace: float = 600.0
     stuck_scheduling_threshold: float = 120.0
     stuck_starting_threshold: float = 450.0
     replace_stuck: bool = False
@@ -31,8 +33,10 @@ class Options:
     expectation_timeout: float = 5.0
     policy_grace: float = 10.0
     suspect_grace: float = 600.0
+    min_ready: float = 30.0
     max_keys: int = 250_000
     controller_owner: bool = True
+    bound_launcher_budget: bool = True
     drain_labels: DrainLabels = ()
     idle_memory_budget: Amount | None = None
     reclaim_across_namespaces: bool = False
@@ -52,4 +56,6 @@ class Options:
             given = {k: msgspec.convert(shared[k], types[k]) for k in shared.keys() & types}
         except msgspec.ValidationError as error:
             raise InvalidError(str(error)) from None
+        if any(not 0 <= each <= _LONGEST for each in given.values() if isinstance(each, float)):
+            raise InvalidError("a duration is out of range")
         return cls(Accelerators(parse_rows(shared.get("accelerators", ()))), **given)

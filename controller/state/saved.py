@@ -2,20 +2,29 @@
 
 import gzip
 import zlib
-from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from copy import copy
 from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct, structs
 
+from cache.backoff import doubling
 from controller.model.fields import InvalidError
 from controller.model.names import Key, Ref
 from controller.model.pods import Launcher
 from controller.state.cluster import Cluster
 from controller.state.counting import put
-from controller.state.graces import Grace
-from controller.state.history import FailureBackoff, Rollout, StagedHash
+from controller.state.graces import Grace, GraceKind
+from controller.state.history import (
+    AVOID_SECONDS,
+    MOST_FORMER_TEMPLATES,
+    FailureBackoff,
+    FormerTemplate,
+    Rollout,
+    StagedHash,
+)
 from controller.state.refusals import Refusal
 from controller.state.revisions import DryRun
 
@@ -23,7 +32,12 @@ T = TypeVar("T")
 
 MOST_BYTES = 1000 * 1024
 """A ConfigMap holds 1 MiB."""
-_MOST_UNPACKED_BYTES = 64 * 2**20
+# Decoding costs memory for each value, and far more for each list and object.
+_MOST_UNPACKED_BYTES = 16 * 2**20
+_MOST_VALUES = 600_000
+_MOST_CONTAINERS = 100_000
+_MOST_GRACES_OF_A_NODE = 16
+_CHEAPEST_FIRST = ("backoffs", "refusals", "avoided", "dry_run", "shares", "graces")
 
 
 class _FormerNode(Struct, array_like=True):
@@ -46,6 +60,8 @@ class _Config(Struct, omit_defaults=True):
     orphans: list[tuple[str, str, str]] = []  # node, name and UID
     refusals: list[tuple[Refusal, list[str]]] = []
     backoffs: dict[str, FailureBackoff] = {}  # by node
+    former_templates: tuple[FormerTemplate, ...] = ()
+    avoided: dict[str, float] = {}  # by node
 
 
 class Saved(Struct):
@@ -57,6 +73,7 @@ class Saved(Struct):
     configs: dict[str, dict[str, _Config]]  # by namespace, then by name
     nodes: dict[str, list[_FormerNode]]
     were_ready: list[str]
+    suspect_budgets: dict[str, float] = {}  # by node
 
 
 def capture(cluster: Cluster, now: float) -> Saved:
@@ -68,6 +85,7 @@ def capture(cluster: Cluster, now: float) -> Saved:
             None if revision.untried else revision.dry_run,
             history.rollouts.get(ref),
             dict(history.staged.get(ref, {})),
+            former_templates=history.former_templates.get(ref, ()),
         )
     graces: dict[tuple[Ref, Grace], list[str]] = defaultdict(list)
     for key, of_key in history.graces.by_key.items():
@@ -85,6 +103,9 @@ def capture(cluster: Cluster, now: float) -> Saved:
         configs[ref].refusals.append((refusal, sorted(nodes)))
     for key, backoff in history.backoffs.items():
         configs[key.config_ref].backoffs[key.node] = backoff
+    for key, until in history.avoided.items():
+        if until > now:
+            configs[key.config_ref].avoided[key.node] = until
     for key, pods in history.orphans.items():
         configs[key.config_ref].orphans += [(key.node, pod.name, pod.uid) for pod in pods]
     for ((namespace, policy), config), shares in history.shares.items():
@@ -102,15 +123,24 @@ def capture(cluster: Cluster, now: float) -> Saved:
             formers[name].append(_FormerNode(former.until, labels, amounts))
     settings = cluster.options.shared_with_commands()
     return Saved(
-        1, cluster.served, settings, dict(by_namespace), dict(formers), sorted(history.were_ready)
+        1,
+        cluster.served,
+        settings,
+        dict(by_namespace),
+        dict(formers),
+        sorted(history.were_ready),
+        dict(history.suspect_budgets),
     )
 
 
 def restore(cluster: Cluster, saved: Saved, namespace: str, now: float) -> None:
-    """Adds what was saved for one namespace, or with "" for all. Its lists must be whole."""
+    """Adds what was saved for one namespace, or with "" for all. Its lists must be whole.
+
+    No time is trusted: each is cut to what a leader with our settings could have written by now.
+    """
     history, types = cluster.history, cluster.types
     for name, formers in saved.nodes.items():
-        for former in formers:
+        for former in formers[-_MOST_GRACES_OF_A_NODE:]:
             running = history.graces.former_nodes.get(name, ())
             # A standby saw the change too, and may have a later end for its grace.
             if name in types.nodes and former.until > now:
@@ -121,7 +151,10 @@ def restore(cluster: Cluster, saved: Saved, namespace: str, now: float) -> None:
                     allocatable=_patched(node.allocatable, former.allocatable),
                 )
                 if not any(each.node == old and each.until >= former.until for each in running):
-                    history.graces.node_changed(old, types.desired_if(old), now, former.until - now)
+                    seconds = min(former.until - now, cluster.options.node_grace)
+                    history.graces.node_changed(old, types.desired_if(old), now, seconds)
+    for name in saved.suspect_budgets.keys() & types.nodes.keys():
+        history.suspect_budgets[name] = _past(saved.suspect_budgets[name], now)
     if listed := set(saved.were_ready):
         unready = (pod.uid for pod in cluster.occupancy.all_launchers() if not pod.ready)
         history.were_ready.update(uid for uid in unready if uid in listed)
@@ -131,40 +164,88 @@ def restore(cluster: Cluster, saved: Saved, namespace: str, now: float) -> None:
 
 
 def _restore_config(cluster: Cluster, ref: Ref, entry: _Config, now: float) -> None:
-    history, revision = cluster.history, cluster.revisions.get(ref)
+    history, options, revision = cluster.history, cluster.options, cluster.revisions.get(ref)
 
     def key(node: str) -> Key:
         return Key(ref[0], node, ref[1])
 
-    if revision and revision.hash and revision.hash == entry.template_hash:
-        if entry.dry_run:
-            cluster.templates.set_dry_run(ref, entry.dry_run)
-        put(history.rollouts, ref, entry.rollout)
-    elif revision and revision.hash and entry.template_hash:
-        history.rollouts[ref] = Rollout(revision.hash, now)
-    if entry.staged:
-        history.staged[ref] = entry.staged | history.staged.get(ref, {})
-        cluster.templates.update_staged(ref, now)
+    def existing(nodes: Iterable[str]) -> list[str]:
+        return [node for node in nodes if node in cluster.types.nodes]
+
+    if revision:
+        _restore_templates(cluster, ref, entry, now)
+    keep_alive = (revision.options.keep_alive if revision else None) or options.demand_grace
+    longest = {
+        GraceKind.NODE: options.node_grace,
+        GraceKind.DEMAND: keep_alive,
+        GraceKind.POLICY: options.policy_grace,
+        GraceKind.SUSPECT: options.suspect_grace,
+    }
     for grace, nodes in entry.graces:
-        for node in nodes:
-            if grace.until > now and cluster.occupancy.launchers(key(node)):
-                history.graces.add(key(node), grace, now)
+        seconds = max(longest[grace.cause], options.suspect_grace * grace.takeover)
+        bounded = structs.replace(grace, until=min(grace.until, now + seconds))
+        for node in nodes if bounded.until > now else ():
+            if cluster.occupancy.launchers(key(node)):
+                history.graces.add(key(node), bounded, now)
     for refusal, nodes in entry.refusals if revision else ():
-        history.refusals |= dict.fromkeys(map(key, nodes), refusal)
-    history.backoffs |= {key(node): backoff for node, backoff in entry.backoffs.items()}
+        timeless = structs.replace(refusal, attempts=1, retry_at=0.0, at=0.0)
+        history.refusals |= dict.fromkeys(map(key, existing(nodes)), timeless)
+    for node in existing(entry.backoffs) if revision else ():
+        backoff = entry.backoffs[node]
+        failed_at, failures = _past(backoff.failed_at, now), max(backoff.failures, 1)
+        delay = doubling(failures - 1, options.replace_backoff, options.replace_backoff_max)
+        retry_at = max(min(backoff.retry_at, failed_at + delay), failed_at)
+        history.backoffs[key(node)] = structs.replace(
+            backoff, failures=failures, failed_at=failed_at, retry_at=retry_at
+        )
+    for node in existing(entry.avoided):
+        history.avoided[key(node)] = min(entry.avoided[node], now + AVOID_SECONDS)
     for node, name, uid in entry.orphans:
         # No version is ever 1, so the first delete fails, and the Pod is then read afresh.
         history.set_orphan(key(node), name, Launcher(*key(node), name, uid, 1, now))
     for policy, shares in entry.shares.items():
-        history.shares[(ref[0], policy), ref[1]] = dict(shares)
+        kept = {node: shares[node] for node in existing(shares) if shares[node] > 0}
+        history.shares[(ref[0], policy), ref[1]] = kept
+
+
+def _restore_templates(cluster: Cluster, ref: Ref, entry: _Config, now: float) -> None:
+    history, revision = cluster.history, cluster.revisions[ref]
+    # A standby has its own, with any edits that the leader had no time to save.
+    known = history.former_templates.get(ref, ())
+    by_hash = {
+        each.template_hash: _past(each.until, now) for each in (*known, *entry.former_templates)
+    }
+    formers = [FormerTemplate(*each) for each in by_hash.items() if each[0] != revision.hash]
+    formers.sort(key=lambda each: -each.until)
+    put(history.former_templates, ref, tuple(formers[:MOST_FORMER_TEMPLATES]) or None)
+    if revision.hash and revision.hash == entry.template_hash:
+        if entry.dry_run:
+            cluster.templates.set_dry_run(ref, entry.dry_run)
+        rollout = entry.rollout and structs.replace(
+            entry.rollout, since=_past(entry.rollout.since, now)
+        )
+        put(history.rollouts, ref, rollout)
+    elif entry.template_hash:
+        if not revision.options.is_next and entry.template_hash not in by_hash:
+            history.replaced_template(ref, entry.template_hash, revision.hash, now)
+        if revision.hash:
+            history.rollouts[ref] = Rollout(revision.hash, now)
+    if entry.staged:
+        latest = now + cluster.options.policy_grace
+        staged = {
+            digest: structs.replace(each, until=each.until and min(each.until, latest))
+            for digest, each in entry.staged.items()
+        }
+        history.staged[ref] = staged | history.staged.get(ref, {})
+        cluster.templates.update_staged(ref, now)
 
 
 def encode(saved: Saved) -> tuple[bytes, bool]:
-    """Returns the bytes, and whether entries had to be dropped from `saved` to fit the limit."""
+    """Returns the bytes, and whether entries had to be dropped from `saved` to fit the limits."""
     dropped = False
     while True:
-        packed = gzip.compress(msgspec.json.encode(saved, order="deterministic"), 6, mtime=0)
-        if len(packed) <= MOST_BYTES:
+        text = msgspec.json.encode(saved, order="deterministic")
+        if not _is_too_large(text) and len(packed := gzip.compress(text, 6, mtime=0)) <= MOST_BYTES:
             return packed, dropped
         _drop_some(saved)
         dropped = True
@@ -172,32 +253,47 @@ def encode(saved: Saved) -> tuple[bytes, bool]:
 
 def decode(packed: bytes) -> Saved:
     try:
-        text = zlib.decompressobj(wbits=31).decompress(packed, _MOST_UNPACKED_BYTES)
+        text = zlib.decompressobj(wbits=31).decompress(packed, _MOST_UNPACKED_BYTES + 1)
+        if _is_too_large(text):
+            raise InvalidError("it unpacks to more than any leader writes")
         return msgspec.json.decode(text, type=Saved)
     except (zlib.error, msgspec.DecodeError, RecursionError) as error:
         raise InvalidError(f"it is damaged, or from a later release: {error}") from None
 
 
+def _is_too_large(text: bytes) -> bool:
+    containers = text.count(b"{") + text.count(b"[")
+    return (
+        len(text) > _MOST_UNPACKED_BYTES
+        or containers > _MOST_CONTAINERS
+        or text.count(b",") > _MOST_VALUES
+    )
+
+
 def _drop_some(saved: Saved) -> None:
-    """Drops what is cheapest to lose, from the namespace that has the most of it."""
-    for field in ("backoffs", "refusals", "shares", "graces"):
-        sizes = Counter(
-            {
-                namespace: sum(
-                    len(msgspec.json.encode(getattr(e, field))) - 2 for e in each.values()
-                )
-                for namespace, each in saved.configs.items()
-            }
-        )
-        if sizes.total():
-            for entry in saved.configs[sizes.most_common(1)[0][0]].values():
-                getattr(entry, field).clear()
-            return
-    if saved.nodes or saved.were_ready:
+    """Drops what is cheapest to lose from the largest part, so no tenant pushes out another's."""
+    sizes = {name: len(msgspec.json.encode(each)) for name, each in saved.configs.items()}
+    of_nodes = len(msgspec.json.encode((saved.nodes, saved.were_ready, saved.suspect_budgets)))
+    largest = max(sizes, key=sizes.__getitem__, default="")
+    entries, empty = saved.configs.get(largest, {}).values(), _Config()
+    for field in _CHEAPEST_FIRST:
+        held = sum(len(msgspec.json.encode(getattr(each, field))) for each in entries)
+        is_worth_it = field in ("backoffs", "refusals") or sizes.get(largest, 0) >= of_nodes
+        # A field that is only a small part of the excess is not worth its loss.
+        if is_worth_it and held * len(_CHEAPEST_FIRST) * 2 > sizes.get(largest, 0):
+            for entry in entries:
+                setattr(entry, field, copy(getattr(empty, field)))
+            if len(msgspec.json.encode(saved.configs.get(largest))) < sizes.get(largest, 0):
+                return
+    if of_nodes > sizes.get(largest, 0):
         saved.nodes = dict(list(saved.nodes.items())[: len(saved.nodes) // 2])
-        saved.were_ready = []
+        saved.were_ready, saved.suspect_budgets = [], {}
     else:
-        del saved.configs[max(saved.configs, key=lambda namespace: len(saved.configs[namespace]))]
+        del saved.configs[largest]
+
+
+def _past(moment: float, now: float) -> float:
+    return min(max(moment, 0.0), now)
 
 
 def _difference(old: Mapping[str, T], new: Mapping[str, T]) -> dict[str, T | None]:

@@ -27,6 +27,12 @@ class Templates:
         candidates = self._next_configs.get(live, ())
         return (live[0], min(candidates)) if len(candidates) == 1 else None
 
+    def staging_of(self, live: Ref) -> Revision | None:
+        """Returns the next config's revision, unless the live one has its template already."""
+        config = self.next_of(live) if self._next_configs else None
+        revision, current = self.revisions.get(config) if config else None, self.revisions.get(live)
+        return revision if revision and current and revision.hash != current.hash else None
+
     def live_of(self, config: Ref) -> Ref:
         """Returns the config whose keys get the launchers of this one's template."""
         target = self.configs[config].options.next_for if config in self.configs else None
@@ -53,7 +59,8 @@ class Templates:
         changed = {each for each in in_order if self._revise(each, now)}
         changed |= {self.live_of(each) for each in changed}
         changed |= {live for live in lives if self.update_staged(live, now)}
-        return changed | (related if old is None or new is None else set())
+        is_rewired = not (old and new and old.options.next_for == new.options.next_for)
+        return changed | (related if is_rewired else set())
 
     def set_dry_run(self, config: Ref, dry_run: DryRun) -> None:
         self.revisions[config] = structs.replace(self.revisions[config], dry_run=dry_run)
@@ -70,6 +77,10 @@ class Templates:
             holder = self.revisions.get((live[0], staged.next_config))
             # An error in the next config changes nothing.
             in_error = holder and holder.options.is_next and holder.malformed
+            formers = self._history.former_templates.get(live, ())
+            # Launchers of a template that was live before are old ones again, and a way back.
+            if not in_error and any(each.template_hash == digest for each in formers):
+                continue
             if staged.until is None and not in_error:
                 staged = structs.replace(staged, until=now + self._options.policy_grace)
             after[digest] = staged
@@ -98,10 +109,12 @@ class Templates:
         put(self.revisions, ref, revision)
 
         digest = revision.hash if revision else ""
-        if revision is None:
-            self._history.rollouts.pop(ref, None)
+        if revision is None and previous:
+            self._history.forget_config(ref)
         if digest != (previous.hash if previous else ""):
             self._history.end_refusals_of(ref)
+            if revision and previous and not revision.options.is_next:
+                self._history.replaced_template(ref, previous.hash, digest, now)
             if revision and digest and (previous or revision.options.is_next):
                 self._history.rollouts[ref] = Rollout(digest, now)
             self._history.touch()

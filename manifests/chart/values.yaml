@@ -51,13 +51,17 @@ rbac:
   podGroups: true
   # Only GPUs that a DRA driver lists need this. settings.steer-devices implies it.
   resourceSlices: true
+  # Lists a node's Pods, in all namespaces, to tell whether making room there would help.
+  nodePods: true
 
 # For the controller's own Pods.
 podDisruptionBudget:
   enabled: true
-# Refuses the eviction of bound launchers in each served namespace, but not with allNamespaces.
-# It trips the alert KubePdbNotEnoughHealthyPods; see docs/nodes.md.
+# The controller keeps a budget in each namespace that refuses to evict bound launchers.
 boundLauncherBudget:
+  enabled: true
+# An admission policy that keeps bound launchers alive when their LauncherConfig is deleted.
+boundLauncherPolicy:
   enabled: true
 
 networkPolicy:

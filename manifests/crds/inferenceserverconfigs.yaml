@@ -32,7 +32,7 @@ spec:
             properties:
               launcherConfigName: {description: The LauncherConfig that its requesters need., type: string}
               modelServerConfig:
-                description: Read by FMA's binder only.
+                description: How the model is served. Any edit here makes FMA delete its sleepers.
                 type: object
                 properties:
                   port: {description: The port that the server listens on., type: integer, format: int32, minimum: 1, maximum: 65535}
@@ -46,8 +46,9 @@ spec:
                   annotations:
                     type: object
                     additionalProperties: {type: string}
-                required: [port]
+                x-kubernetes-preserve-unknown-fields: true
             required: [launcherConfigName, modelServerConfig]
+            x-kubernetes-preserve-unknown-fields: true
           status:
             description: Written by the controller.
             type: object

@@ -38,6 +38,10 @@ spec:
             properties:
               maxInstances: {description: The most model instances that one launcher holds., type: integer, format: int32,
                 minimum: 1}
+              inferencePorts:
+                description: The ports for its models. Read by FMA v0.7.1 and later.
+                type: array
+                items: {type: integer, format: int32}
               podTemplate:
                 description: Any edit here replaces the idle launchers.
                 type: object
@@ -2263,6 +2267,7 @@ spec:
                                 request: {type: string}
                       hostnameOverride: {type: string}
             required: [maxInstances]
+            x-kubernetes-preserve-unknown-fields: true
           status:
             description: Written by the controller.
             type: object

@@ -89,6 +89,7 @@ spec:
                     launcherCount: {description: Launchers on each selected node., type: integer, format: int32}
                   required: [launcherConfigName, launcherCount]
             required: [enhancedNodeSelector, countForLauncher]
+            x-kubernetes-preserve-unknown-fields: true
           status:
             description: Written by the controller.
             type: object

@@ -1,7 +1,6 @@
 """The chart as a subchart, beside other releases, in an upgrade, and with each of its values."""
 
 import json
-import re
 import shutil
 import signal
 import subprocess
@@ -9,12 +8,8 @@ import subprocess
 import pytest
 import yaml
 
-from cache.errors import ApiError
-from controller.sandbox.admin import connect
-from controller.sandbox.control_plane import control_plane
 from controller.sandbox.objects import config
 from tests.support.chart import CHART, helm, rendered, the
-from tests.support.evictions import evict
 from tests.support.waiting import eventually
 
 RELEASED = "5f8efc0"
@@ -162,7 +157,7 @@ async def test_helm_upgrades_the_released_chart_in_place(world, released_chart, 
     upgrade = await helm_in(world, "upgrade", "r", CHART, *flags)
     assert upgrade.returncode == 0, upgrade.stderr
     after = await deployment()
-    budgets = await world.kubectl("get", "pdb", "-o=name")
+    policies = await world.kubectl("get", "validatingadmissionpolicies", "-o=name")
     assert (await helm_in(world, "uninstall", "r")).returncode == 0
     assert after["metadata"]["uid"] == before["metadata"]["uid"]
     for each, chart in ((before, released_chart), (after, CHART)):
@@ -173,7 +168,7 @@ async def test_helm_upgrades_the_released_chart_in_place(world, released_chart, 
     if "--reuse-values" not in flags:
         pod_spec(before)["containers"][0]["resources"]["requests"]["memory"] = "192Mi"
     assert pod_spec(after) == pod_spec(before)
-    assert "bound-launchers" in budgets.stdout
+    assert "bound-launchers" in policies.stdout
 
 
 async def test_every_value_reaches_objects_that_the_server_accepts(world):
@@ -256,58 +251,3 @@ async def test_a_bad_value_is_refused_by_name(setting, named):
     result = await helm("template", CHART, f"--set={setting}")
     assert result.returncode == 1
     assert named in result.stderr
-
-
-def launcher_budgets(items):
-    return [i for i in of_kind(items, "PodDisruptionBudget") if "minAvailable" in i["spec"]]
-
-
-@pytest.mark.parametrize(
-    ("values", "namespaces"),
-    [
-        ({}, ["own"]),
-        ({"namespaces": ["a", "123"]}, ["a", "123"]),
-        ({"allNamespaces": True}, []),
-        ({"boundLauncherBudget": {"enabled": False}}, []),
-    ],
-)
-async def test_each_named_namespace_gets_the_budget_that_the_docs_give(values, namespaces):
-    budgets = launcher_budgets(await rendered("own", **values))
-    assert [each["metadata"]["namespace"] for each in budgets] == namespaces
-    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/nodes.md").read_text(), re.DOTALL)
-    (documented,) = (yaml.safe_load(each) for each in blocks if "PodDisruptionBudget" in each)
-    assert all(each["spec"] == documented["spec"] for each in budgets)
-
-
-async def test_a_bound_launcher_cannot_be_evicted_until_it_is_idle():
-    dual, launcher = {"dual-pods.llm-d.ai/dual": "x"}, {"app.kubernetes.io/component": "launcher"}
-    pods = {"bound": launcher | dual, "unready": launcher | dual, "idle": launcher, "user": dual}
-    async with (
-        control_plane(controllers=["disruption-controller"]) as plane,
-        connect(plane.api.kubeconfig(), "models") as admin,
-    ):
-        await admin.create_namespace()
-        for name, labels in pods.items():
-            spec = {"nodeName": "n1", "containers": [{"name": "c", "image": "example.test/i"}]}
-            metadata = {"name": name, "labels": labels}
-            await admin.create(
-                {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
-            )
-            ready = {"type": "Ready", "status": str(name != "unready")}
-            status = {"phase": "Running", "conditions": [ready]}
-            await admin.patch("Pod", name, {"status": status}, "status")
-        (budget,) = launcher_budgets(await rendered("models"))
-
-        async def counted():
-            status = (await admin.apply(budget))["status"]
-            return status["expectedPods"], status["currentHealthy"], status["disruptionsAllowed"]
-
-        await eventually(counted, (2, 1, 0))
-        for name in ("bound", "unready"):
-            with pytest.raises(ApiError, match="disruption budget"):
-                await evict(admin, name)
-        await admin.patch("Pod", "bound", {"metadata": {"labels": dict.fromkeys(dual)}})
-        for name in ("user", "idle", "bound"):
-            await evict(admin, name)
-        staying = [p for p in await admin.items("Pod") if "deletionTimestamp" not in p["metadata"]]
-        assert [pod["metadata"]["name"] for pod in staying] == ["unready"]

@@ -2,16 +2,14 @@
 
 import json
 import re
-from functools import partial
 
 import pytest
 
 from controller.cli.demo.command import launcher_for
-from controller.sandbox.objects import FMA, annotation, config, is_live, is_ready, requester
-from tests.support.chart import rendered
+from controller.sandbox.objects import annotation, config
 from tests.support.commands import report, says
 from tests.support.evictions import evict
-from tests.support.launchers import binder_running, bound, deleted, with_options
+from tests.support.launchers import deleted, with_options
 from tests.support.waiting import eventually
 from tests.support.world import CONFIG, name_of, world_on
 
@@ -65,45 +63,6 @@ async def test_a_plain_drain_empties_the_node_until_it_is_uncordoned(world):
     assert await world.counts() == {"n2": 2}
     await world.kubectl("uncordon", "n1")
     await eventually(world.ready, {"n1": 2, "n2": 2})
-
-
-async def test_a_drain_waits_for_a_requester_that_its_own_budget_protects(world):
-    await world.warm_pool(2)
-    (ours,) = (
-        item
-        for item in await rendered(world.namespace, boundLauncherBudget={"enabled": True})
-        if item["kind"] == "PodDisruptionBudget" and FMA + "dual" in json.dumps(item["spec"])
-    )
-    theirs = {
-        "apiVersion": "policy/v1",
-        "kind": "PodDisruptionBudget",
-        "metadata": {"name": "chat"},
-        "spec": {"minAvailable": 1, "selector": {"matchLabels": {"app": "chat"}}},
-    }
-    pod = requester("r1", "n1", "chat")
-    pod["metadata"]["labels"] = {"app": "chat"}
-
-    async def protected(budget):
-        # An apply that changes nothing returns the object as it is.
-        return (await world.admin.apply(budget))["status"]["currentHealthy"]
-
-    async with binder_running(world):
-        await world.admin.create(pod)
-        serving = await eventually(lambda: bound(world))
-        for budget in (ours, theirs):
-            await eventually(partial(protected, budget), 1)
-
-        # Forced only because this requester has no ReplicaSet.
-        refused = await drain(world, "--force", timeout="1s")
-        assert (refused.returncode, "disruption budget" in refused.stderr) == (1, True)
-        await eventually(world.names, {serving["r1"]})
-        pod = await world.admin.get("Pod", "r1")
-        assert (is_live(pod), is_ready(pod), await bound(world)) == (True, True, serving)
-
-        await world.admin.remove(theirs)
-        drained = await drain(world, "--force")
-        assert drained.returncode == 0, drained.stderr
-        assert await world.admin.items("Pod") == []
 
 
 async def test_a_drained_node_stays_empty_though_the_template_tolerates_everything(world):

@@ -4,6 +4,7 @@ import json
 import signal
 
 import pytest
+import yaml
 
 from controller.cli.demo.command import launcher_for
 from controller.model.names import INVENTORY, WARM, asleep_label, is_steering_label
@@ -86,10 +87,15 @@ async def test_labels_follow_binds_evictions_edits_a_restart_and_opting_out(worl
     assert len(world.calls("patch")) == patches
     assert starts(world) == {}
 
+    edit = yaml.safe_dump(model("a", " --edited"))
+    preview = await world.cli("plan", "--fail-on-loss", "-", stdin=edit)
+    assert (preview.returncode, "Sleeping models lost: 1 of a." in preview.stdout) == (3, True)
     await world.apply(model("a", " --edited"))
     await labelled(world, launcher, "c")
+    await eventually(lambda: world.metric("fma_populator_sleepers"), 1)
     await world.apply(model("a"))
-    await labelled(world, launcher, "a", "c")
+    await world.settle()
+    await labelled(world, launcher, "c")
 
     await world.apply(objects.config("vllm"))
     await labelled(world, launcher, warm=False)

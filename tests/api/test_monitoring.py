@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import yaml
 
-from controller.planning.actions import DeleteReason
+from controller.allocation.reasons import DeleteReason
 from controller.reporting.requesters import StrandedBy
 from controller.reporting.starts import Miss, Path
 from controller.sandbox.binaries import install, program

@@ -39,7 +39,7 @@ async def test_the_webhook_denies_mutates_and_hangs_in_its_namespace_alone(world
 
 async def test_a_restore_takes_versions_back_and_extra_controllers_run_again():
     async with (
-        control_plane(controllers=("taint-eviction-controller",)) as plane,
+        control_plane(controllers=("taint-eviction-controller", "daemonset-controller")) as plane,
         connect(plane.api.kubeconfig(), "restored") as admin,
     ):
         await admin.create_namespace()

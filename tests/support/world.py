@@ -138,7 +138,9 @@ class World:
     async def start(self, kubeconfig=None, **given):
         """In this process and on our clock, with no Lease unless asked."""
         option_names = {field.name for field in fields(Options)}
-        options = Options(**{k: v for k, v in given.items() if k in option_names})
+        options = Options(
+            **{"min_ready": 0} | {k: v for k, v in given.items() if k in option_names}
+        )
         settings = {
             "namespaces": (self.namespace,),
             "lease_namespace": self.namespace,
@@ -306,7 +308,7 @@ async def world_on(plane, *, shared=True):
 
 async def _clear(admin, namespaces):
     for namespace in namespaces:
-        for kind in (POLICY, CONFIG, "Pod"):
+        for kind in (POLICY, CONFIG, "Pod", "Lease", "ConfigMap"):
             await delete_all(admin.within(namespace), kind)
 
 

@@ -9,15 +9,27 @@ from msgspec import structs
 from controller.engine.changes import Changed, Lead, Listed
 from controller.engine.driver import run_until_idle
 from controller.engine.engine import Engine
-from controller.engine.writes import Outcome, PatchStatus, ReadColumns, TryPod
+from controller.engine.writes import (
+    Failure,
+    FailureKind,
+    ListPods,
+    Outcome,
+    PatchStatus,
+    PutBudget,
+    ReadColumns,
+    TryPod,
+)
 from controller.launcher.template import tolerations_of
 from controller.model import names
 from controller.model.configs import decode_server_config
 from controller.model.devices import decode_slice
+from controller.model.disruption_budgets import decode_budget
 from controller.model.instances import Binding, decode_inventory
 from controller.model.names import Key
+from controller.model.occupants import Occupant, decode_occupant
 from controller.model.pod_groups import PodGroup
 from controller.model.pods import Launcher, Models, Requester, decode_pod
+from controller.model.quantity import UNIT
 from controller.planning.actions import (
     Create,
     Delete,
@@ -63,6 +75,10 @@ class Pool:
         self.admit = lambda write: None
         """Returns a Failure for a create or a dry run, or UNANSWERED."""
         self.unanswered = []
+        self.schedules = False
+        """Whether a new launcher stays pending while its node lacks room for it."""
+        self.other_pods, self.may_list = {}, True
+        self._occupants = {}
         self._versions = count(1)
         self.put(*records)
 
@@ -87,6 +103,8 @@ class Pool:
             if isinstance(old, Launcher):
                 del self.launchers[old.name]
             self.engine.apply(Changed(old, None), self.now)
+            if self.schedules and isinstance(old, Launcher):
+                self.schedule(old.node)
 
     def set_node(self, name, labels=None, *, gpus=0, resources=None, drained=False, **spec):
         node = builders.node(name, resources, labels, **spec)
@@ -133,6 +151,18 @@ class Pool:
         bound = self.launchers[launcher]
         self.remove(self.records["Pod", bound.namespace, bound.requester_uid])
         self.change(launcher, requester="", binding=None)
+
+    def add_other_pod(self, node, gibibytes):
+        """One that is no launcher, so that only a list of the node's Pods shows it."""
+        requests = (("memory", gibibytes * 2**30 * UNIT),)
+        pod = Occupant(f"other{next(self._versions)}", "batch", requests)
+        self.other_pods.setdefault(node, []).append(pod)
+
+    def schedule(self, node):
+        for name in self.on(node):
+            pod = self.launchers[name]
+            if pod.unschedulable and not self._lack(pod):
+                self.change(name, unschedulable="", scheduled_at=self.now, ready_since=self.now)
 
     # Driving
 
@@ -184,6 +214,14 @@ class Pool:
     def on(self, node):
         return [name for name, each in self.launchers.items() if each.node == node]
 
+    def ready(self, config=None):
+        chosen = (x for x in self.launchers.values() if config in (None, x.config))
+        return Counter(each.node for each in chosen if each.ready)
+
+    def pods_on(self, node):
+        placed = (x for x in self.launchers.values() if x.node == node and x.scheduled_at)
+        return (*map(self._occupant, placed), *self.other_pods.get(node, ()))
+
     def decision(self, node, config="c", namespace="ns"):
         return self.engine.term.launchers.decision(Key(namespace, node, config), self.now)
 
@@ -228,6 +266,16 @@ class Pool:
                 )
             case DeleteGroup(group):
                 self.remove(group)
+            case ListPods() if self.may_list:
+                return Outcome(write, occupants=self.pods_on(write.name))
+            case ListPods():
+                return Outcome(write, Failure(FailureKind.DENIED, "no", lacks_permission=True))
+            case PutBudget(existing) if write.body is None:
+                self.remove(existing)
+            case PutBudget():
+                version = str(next(self._versions))
+                body = encoded(write.body, write.scope.namespace, resourceVersion=version)
+                self.put(decode_budget(body))
             case ReadColumns():
                 return Outcome(write, columns=("Wanted",))
             case PatchStatus(kind):
@@ -242,8 +290,28 @@ class Pool:
         if isinstance(write.request, Create):
             times = dict.fromkeys(("created", "scheduled_at", "ready_since"), self.now)
             fields = {"models": Models.NONE, "uncontrolled_owner": ""} | times
+            self._occupants[pod.uid] = decode_occupant(encoded(write.body, uid=write.name))
+            if self.schedules and (lack := self._lack(pod)):
+                fields |= {"scheduled_at": None, "ready_since": None, "unschedulable": lack}
             pod = self.put(self.boot(structs.replace(pod, **fields)))
         return Outcome(write, seen=True, pod=pod, admitted=admitted)
+
+    def _occupant(self, pod):
+        return self._occupants.get(pod.uid) or Occupant(pod.uid, pod.namespace, pod.requests)
+
+    def _lack(self, pod):
+        """Returns what kube-scheduler would say, if the Pod does not fit."""
+        present, new = self.pods_on(pod.node), self._occupant(pod)
+        allocatable = self.records["Node", "", pod.node].allocatable
+        for resource, amount in pod.requests:
+            used = sum(dict(each.requests).get(resource, 0) for each in present)
+            if resource not in allocatable and used:
+                return "1 node(s) didn't have free ports for the requested pod ports."
+            if used + amount > allocatable.get(resource, amount):
+                return f"1 Insufficient {resource}."
+        if any(new.repels(each) or each.repels(new) for each in present):
+            return "1 node(s) didn't match pod anti-affinity rules."
+        return ""
 
     def _patch(self, launcher, metadata):
         labels = dict.fromkeys(launcher.steering_labels, "true") | metadata.get("labels", {})

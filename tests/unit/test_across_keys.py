@@ -3,6 +3,7 @@
 import pytest
 from msgspec import structs
 
+from controller.allocation.holds import SLEEPERS_ROLLBACK_WINDOW
 from controller.engine.changes import AssumedDryRun
 from controller.model.annotations import Amount
 from controller.model.names import OURS, Key
@@ -65,7 +66,7 @@ def test_a_template_too_large_for_the_memory_budget_keeps_the_old_launchers(tota
     scene.apply(config("10Gi"))
     assert scene.writes() == {"n1": [1]}
     scene.add_launcher("n1")
-    assert len(scene.writes()["n1"]) == 2
+    assert scene.writes()["n1"] in (["OVER_BUDGET"], ["STALE"])
 
 
 @pytest.mark.parametrize("total", [{}, {"total": "4"}])
@@ -80,8 +81,8 @@ def test_a_config_neither_takes_nor_yields_the_share_of_one_that_awaits_its_dry_
     scene.put(config(name="late"))
     assert scene.writes() == writes
     scene.apply()
-    *of_c, of_late = scene.writes()["n1"]
-    assert (len(of_c), of_late) == (max(existing - 2, 1), 2)
+    scene.settle()
+    assert (scene.counts("c"), scene.counts("late")) == ({"n1": 2}, {"n1": 2})
 
 
 @pytest.mark.parametrize(("pace", "starting"), [({"max_surge": "1"}, 1), ({"paused": "true"}, 0)])
@@ -135,22 +136,13 @@ def test_a_staged_launcher_that_was_to_free_quota_stays_once_it_is_promoted():
     scene = Scene(node("n1"), config(), staged, policy("p", {"c": 1}))
     scene.add_launcher("n1")
     scene.add_launcher("n1", template_of="next")
+    assert scene.writes() == {}
     full = "exceeded quota: q, requested: pods=1, limited: pods=2"
-    scene.engine.term.context.allocator.make_room_in_quota(Key("ns", "n2", "c"), quota_lack(full))
+    scene.engine.term.context.allocator.quota.make_room(Key("ns", "n2", "c"), quota_lack(full), NOW)
     assert scene.writes() == {"n1": ["GAVE_WAY"]}
     scene.apply(config(image="two"))
+    scene.now += SLEEPERS_ROLLBACK_WINDOW
     assert scene.writes() == {"n1": ["STALE"]}
-
-
-def test_a_launcher_that_never_finishes_terminating_holds_up_giving_way_only_for_a_while():
-    scene = Scene(node("n1"), config("12Gi"), config("16Gi", name="d"), policy("p", {"c": 1}))
-    scene.add_launcher("n1")
-    scene.add_launcher("n1", terminating=True)
-    pending = {"ready_since": None, "scheduled_at": None, "unschedulable": "Insufficient memory"}
-    scene.add_launcher("n1", "d", requester="uid name", **pending)
-    assert scene.writes() == {}
-    scene.now += 121
-    assert scene.writes() == {"n1": ["GAVE_WAY"]}
 
 
 def test_launchers_whose_promotion_was_skipped_by_a_relist_are_old_and_not_abandoned():

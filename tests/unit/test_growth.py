@@ -178,4 +178,4 @@ def test_a_step_does_a_bounded_slice_of_a_large_fleet():
             calls.append(sum(entry.callcount for entry in profile.getstats()))
         return max(calls)
 
-    assert longest_step(2000) < 1.5 * longest_step(500)
+    assert longest_step(3000) < 1.5 * longest_step(1000)

@@ -5,13 +5,15 @@ from collections import deque
 import pytest
 from msgspec import structs
 
+from controller.allocation.reasons import ReasonCode
+from controller.allocation.targets import Target
 from controller.engine.changes import Changed, Lead
 from controller.engine.driver import run_until_idle
 from controller.engine.engine import Engine
 from controller.model.pods import Launcher, Requester
 from controller.planning.actions import Create, Delete
 from controller.planning.plan import plan
-from controller.planning.plans import KeyCounts, ReasonCode
+from controller.planning.plans import KeyCounts
 from controller.state.options import Options
 from controller.state.revisions import revise
 from tests.unit.pool import ALL_LISTED
@@ -126,7 +128,7 @@ def answer(engine, key, now):
         refusal = staging.refusal and structs.replace(staging.refusal, retry_at=0)
         timing["staging"] = structs.replace(staging, denial="", refusal=refusal)
     # A command reads no node's Pods, so it cannot tell who gives way.
-    target = structs.replace(snapshot.target, victim="", yields_to="", holds_refill=False)
+    target = Target(snapshot.target.grant, snapshot.target.budget)
     outcome = plan(structs.replace(snapshot, target=target, **timing), now, OPTIONS)
     actions = {
         (a.launcher.name, getattr(a, "why", type(a))) if hasattr(a, "launcher") else a
@@ -191,6 +193,6 @@ def test_removing_every_object_leaves_every_index_as_it_began(seed):
         world.settle(writing=False)
     world.after(600)
     # These hold one entry for each kind of object.
-    bounded = ("_keeps_counts", "_outdated_schemas", "results")
+    bounded = ("_keeps_counts", "_outdated_schemas", "results", "starts.counts")
     found = leftovers(world.engine, "engine", set()) - constant
     assert [path for path in found if not path.endswith(bounded)] == []

@@ -3,13 +3,14 @@
 import pytest
 from msgspec import structs
 
+from controller.allocation.reasons import DeleteReason
 from controller.engine.changes import Changed, Rewound
 from controller.engine.driver import run_until_idle
 from controller.engine.engine import Engine
 from controller.engine.writes import Outcome
 from controller.model import names
 from controller.model.pods import Orphan, decode_watched_pod
-from controller.planning.actions import Delete, DeleteReason
+from controller.planning.actions import Delete
 from controller.state.options import Options
 from tests.unit.builders import NOW, encoded
 from tests.unit.pool import Pool

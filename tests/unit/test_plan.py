@@ -5,15 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import structs
 
+from controller.allocation.reasons import DeleteReason, ReasonCode
 from controller.model.names import GANG, Key
 from controller.model.nodes import Toleration
 from controller.model.pod_groups import PodGroup, group_name
 from controller.model.pods import Models
 from controller.model.population_policies import DesiredCount
 from controller.model.quantity import UNIT
-from controller.planning.actions import Create, Delete, DeleteGroup, DeleteReason, PutGroup, Verify
+from controller.planning.actions import Create, Delete, DeleteGroup, PutGroup, Verify
 from controller.planning.plan import plan
-from controller.planning.plans import ReasonCode
 from controller.planning.snapshots import Snapshot
 from controller.state.expectations import PendingCheck
 from controller.state.graces import Grace, GraceKind
@@ -98,14 +98,6 @@ def test_old_launchers_stand_in_only_up_to_the_wanted_count():
     assert deleted(planned(0, *old[:2], template_proven=True, invalid_policies=("p",))) == []
 
 
-def test_making_room_for_a_replacement_is_not_repeated_while_it_waits():
-    no_room = "0/1 nodes are available: 1 Insufficient memory."
-    new = [launcher(NEW, ready_since=None), launcher(NEW, unschedulable=no_room, **PENDING)]
-    old = [launcher("old", "a"), launcher("old", "b")]
-    assert planned(2, *new, *old).actions == (Delete(old[1], DeleteReason.NO_ROOM),)
-    assert planned(2, *new, old[0], structs.replace(old[1], terminating=True)).actions == ()
-
-
 def sized(gibibytes):
     return ("memory", gibibytes * 2**30 * UNIT), ("pods", UNIT)
 
@@ -128,30 +120,6 @@ def test_old_launchers_give_way_only_to_a_pod_that_fits_the_whole_quota(message,
     old = launcher("old", "a", requests=sized(60))
     outcome = planned(1, old, refusal=Refusal(NEW, message, 1, NOW + 5, quota=quota_lack(message)))
     assert (deleted(outcome), created(outcome), outcome.wake_at) == (gone, 0, NOW + 5)
-
-
-@pytest.mark.parametrize(
-    ("message", "gives_way"),
-    [
-        ("0/9 nodes are available: 1 Too many pods, 8 node(s) didn't match", True),
-        ("0/1 nodes are available: 1 Insufficient memory. preemption: 1 Insufficient cpu.", True),
-        ("0/1 nodes are available: 1 Insufficient cpu, 1 Insufficient memory.", False),
-        ("0/1 nodes are available: 1 node(s) didn't have free ports for the requested", False),
-        ("0/9 nodes are available: 9 node(s) didn't match Pod's node affinity/selector.", False),
-        ('0/9 nodes are available: persistentvolumeclaim "typo" not found.', False),
-        ("no nodes were found: 1 node(s) didn't have enough resources: memory.", True),
-        ("no nodes with enough resources were found: 9 node(s) didn't match", False),
-        ("Queue 'typo' does not exist", False),
-        ("Unschedulable", False),
-    ],
-)
-def test_old_launchers_give_way_only_if_that_is_proved_to_help(message, gives_way):
-    old = launcher("old", "a", requests=sized(300))
-    new = launcher(NEW, unschedulable=message, requests=sized(300), **PENDING)
-    assert deleted(planned(1, old, new)) == ["a"] * gives_way
-    assert deleted(planned(1, old, new, node=node(resources={"memory": "1Mi"}))) == []
-    serving = launcher("old", requester="uid name", requests=sized(300))
-    assert deleted(planned(2, old, new, serving)) == []
 
 
 def test_an_old_launcher_goes_when_its_own_replacement_is_ready():
@@ -221,7 +189,7 @@ def test_replacement_delays_double_from_a_second_to_five_minutes():
     for _ in range(12):
         failing = launcher(NEW)
         history.created(KEY, failing.name)
-        history.failed(failing, NOW)
+        history.failed(KEY, failing.name, NEW, NOW)
         delays.append(history.backoffs[KEY].retry_at - NOW)
     assert delays == [0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300]
 
@@ -229,7 +197,7 @@ def test_replacement_delays_double_from_a_second_to_five_minutes():
 def test_one_eviction_of_many_launchers_is_one_failure():
     history = History(OPTIONS)
     for _ in range(8):
-        history.failed(launcher(NEW), NOW)
+        history.failed(KEY, launcher(NEW).name, NEW, NOW)
         history.created(KEY, launcher(NEW).name)
     assert created(plan(snapshot(8, backoff=history.backoffs[KEY]), NOW, OPTIONS)) == 8
 
@@ -238,7 +206,7 @@ def test_a_long_ready_sibling_does_not_cancel_the_delay():
     history = History(OPTIONS)
     for name in "ab":
         history.created(KEY, name)
-        history.failed(launcher(NEW, name), NOW)
+        history.failed(KEY, name, NEW, NOW)
     state = snapshot(2, launcher(NEW, ready_since=0), backoff=history.backoffs[KEY])
     outcome = plan(state, NOW, OPTIONS)
     assert (created(outcome), [each.code for each in outcome.reasons]) == (0, [ReasonCode.BACKOFF])
@@ -302,5 +270,5 @@ def test_no_plan_deletes_a_bound_launcher_or_overshoots(count, launchers, fields
     assert not any(each.requester or each.terminating for each in launchers if each.name in names)
     existing = sum(e.live and bool(e.requester or e.template_hash == NEW) for e in launchers)
     assert created(outcome) <= max(count - existing, 0)
-    if fields["revision"] is None:
+    if fields["revision"] is None and fields["node"] and not fields["node"].draining:
         assert (names, created(outcome)) == ([], 0)

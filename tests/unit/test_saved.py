@@ -3,6 +3,8 @@
 import gzip
 import hashlib
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -42,6 +44,7 @@ def test_a_grace_on_each_of_5000_nodes_fits_and_backoffs_are_dropped_before_it()
         replacements = frozenset(noise(number * 10 + each) for each in range(6))
         backoff = FailureBackoff("x", 2, NOW, NOW + 1, replacements)
         leader.cluster.history.backoffs[Key("ns", name, "c")] = backoff
+    leader.put(config(namespace="quiet"))
     quiet = Key("quiet", names[0], "c")
     leader.cluster.history.backoffs[quiet] = backoff
     packed, dropped = saved.encode(saved.capture(leader.cluster, NOW))
@@ -82,3 +85,45 @@ def test_the_leaders_options_reach_the_commands():
         (("a", None),),
         3,
     )
+
+
+def restored(leader, packed):
+    leader.crash()
+    leader.start(saved.decode(packed))
+    return leader.cluster.history
+
+
+def test_one_tenants_huge_tolerations_push_out_no_other_tenants_graces():
+    leader = in_grace(["n1"])
+    for number in range(8):
+        keys = [{"key": noise(number * 10**4 + each)[:63]} for each in range(5000)]
+        leader.put(config(f"c{number}", namespace="greedy", tolerations=keys))
+    leader.start()
+    packed, dropped = saved.encode(saved.capture(leader.cluster, leader.now))
+    assert dropped
+    assert restored(leader, packed).graces.of(Key("ns", "n1", "c"), 0)
+
+
+@pytest.mark.parametrize("retry_at", [NOW + 86400, NOW * 1000, -1e300])
+def test_a_backoff_is_cut_to_what_a_leader_could_have_written(retry_at):
+    leader, key = Pool(node(), config(), policy("p", {"c": 1})), Key("ns", "n1", "c")
+    digest = leader.cluster.revisions["ns", "c"].hash
+    leader.cluster.history.backoffs[key] = FailureBackoff(digest, 30, retry_at, retry_at)
+    restored(leader, saved.encode(saved.capture(leader.cluster, NOW))[0])
+    leader.after(Options.replace_backoff_max + 1)
+    assert leader.counts() == {"n1": 1}
+
+
+@pytest.mark.parametrize("filler", [b" ", b'"a",', b"[],"])
+def test_a_history_that_unpacks_hugely_is_refused_under_a_memory_cap(filler, tmp_path):
+    with gzip.open(bomb := tmp_path / "history", "wb", compresslevel=1) as file:
+        file.write(b'{"version":1,"were_ready":[')
+        for _ in range(15 if filler != b" " else 300):
+            file.write(filler * (2**20 // len(filler)))
+    program = (
+        "import resource, sys; from controller.state import saved; "
+        "resource.setrlimit(resource.RLIMIT_DATA, (150 * 2**20,) * 2); "
+        "saved.decode(open(sys.argv[1], 'rb').read())"
+    )
+    result = subprocess.run([sys.executable, "-c", program, bomb], capture_output=True, text=True)
+    assert "unpacks to more than any leader writes" in result.stderr.splitlines()[-1]

@@ -7,9 +7,9 @@ import pytest
 
 from controller.engine.scheduling.scheduler import Scheduler, Work
 from controller.engine.scheduling.slots import Slot, Slots
-from controller.engine.scheduling.timers import Timers
 from controller.engine.writes import Lane, Priority, Subject
 from controller.model.names import Key
+from controller.state.timers import Timers
 
 A, B, C, D = (Key("ns", node, "c") for node in "abcd")
 BULK, REPAIR = Work(Priority.BULK), Work(Priority.REPAIR)

@@ -51,7 +51,11 @@ _OPTIONAL_COLUMNS = ("STAGED", "LATER", "BOUND LOST", "WHY LATER")
 @click.option(
     "--prune", is_flag=True, help="Preview deleting configs and policies that no file has."
 )
-@click.option("--fail-on-loss", is_flag=True, help="Exit 3 if a warm or bound launcher is lost.")
+@click.option(
+    "--fail-on-loss",
+    is_flag=True,
+    help="Exit 3 if a warm or bound launcher, or a sleeper, is lost.",
+)
 @output_option
 def plan(
     files: tuple[str, ...],
@@ -85,6 +89,8 @@ def plan(
         raise WouldLose(
             f"{report['warmLost']} warm and {report['boundLost']} bound launchers would be lost"
         )
+    if fail_on_loss and (edited := report["sleepersLostByEdit"]):
+        raise WouldLose(f"FMA would delete {counted(edited, 'sleeper')} of the edited models")
 
 
 async def _inquire(
@@ -103,7 +109,8 @@ async def _inquire(
         _check(manifests, inspector.cluster.options)
         doomed = {deletions.find(inspector, kind, name) for kind, name in named}
         doomed.update(deletions.pruned(inspector, manifests) if prune else ())
-        return changes_report(inspector, manifests, sorted(doomed))
+        protected = await deletions.protected_namespaces(inspector) if doomed else set()
+        return changes_report(inspector, manifests, sorted(doomed), protected)
 
 
 def _check(manifests: list[Manifest], options: Options) -> None:

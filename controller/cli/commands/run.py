@@ -40,6 +40,12 @@ TIMING = (
         Options.suspect_grace,
     ),
     Flag(
+        "min-ready",
+        duration(0),
+        "How long a staged canary must stay Ready before other nodes follow.",
+        Options.min_ready,
+    ),
+    Flag(
         "replace-backoff",
         _MOMENT,
         "The delay before a second replacement; it then doubles.",
@@ -73,6 +79,7 @@ TIMING = (
 FEATURES = (
     Flag("steer-devices", flags.SWITCH, "Keep the selectors of annotated DeviceClasses.", False),
     Flag("controller-owner", flags.SWITCH, "Mark launchers' owner as their controller.", True),
+    Flag("bound-launcher-budget", flags.SWITCH, "Keep drains from evicting bound launchers.", True),
 )
 TRAFFIC = (
     Flag("qps", flags.RATE, "Writes a second; 0 for no limit.", Settings.qps),

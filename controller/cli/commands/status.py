@@ -104,6 +104,8 @@ def _summary(report: Json) -> str:
         text = f"{wanted - short} of {counted(wanted, 'wanted launcher')} Ready."
     else:
         text = f"No launchers are wanted in {', '.join(report['namespaces']) or 'any namespace'}."
+    if unplaced := sum(row["unplaced"] for row in report["totalsNotPlaced"]):
+        text += f" No node has room for {unplaced} more, which a total asks for."
     if cordoned:
         text += f" Cordoned nodes lack {cordoned}, which --wait does not wait for."
     if waiting := len(report["waiting"]):

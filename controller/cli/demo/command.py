@@ -93,6 +93,9 @@ def _start_controller(plane: ControlPlane, port: int) -> Process:
         "--metrics-host=127.0.0.1",
         f"--metrics-port={port}",
         "--debug-port=0",
+        # Minutes by default, which would make for a long story.
+        "--demand-grace=1s",
+        "--min-ready=1s",
     )
     # With -P, a folder named "controller" or "cache" in the current one cannot shadow ours.
     return Process(

@@ -4,6 +4,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from controller.allocation.key_view import Role, role_in
 from controller.cli.demo.story import CONFIG, FLEET, NAMESPACE
 from controller.cli.output import console, table
 from controller.model.names import Key
@@ -73,5 +74,4 @@ class View:
             return "bound"
         if not launcher.ready:
             return "starting"
-        staged = self.fleet.history.staged.get(launcher.key.config_ref, {}) if self.fleet else {}
-        return "staged" if launcher.template_hash in staged else "Ready"
+        return "staged" if self.fleet and role_in(self.fleet, launcher) is Role.STAGED else "Ready"

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import NamedTuple
 
+from controller.cli.admission_policies import admission_policies
 from controller.cli.errors import BadInput
 from controller.cli.files.manifests import CONFIG, POLICY, SERVER_CONFIG, Manifest
 from controller.cli.inspector import Inspector
@@ -62,17 +63,27 @@ def pruned(inspector: Inspector, manifests: Iterable[Manifest]) -> list[Deletion
     return sorted(live - kept)
 
 
-def collected(inspector: Inspector, deletion: Deletion) -> list[Launcher]:
-    """Returns the launchers that the garbage collector deletes with their owner, bound or not."""
+async def protected_namespaces(inspector: Inspector) -> set[str]:
+    """Returns those in which the chart's policy is known to keep bound launchers alive."""
+    policies = await admission_policies(inspector.client, "validating", "bound-launchers.")
+    return {x for x in inspector.namespaces_in_use() if any(p.covers(x) for p in policies or ())}
+
+
+def collected(inspector: Inspector, deletion: Deletion, protected: set[str]) -> list[Launcher]:
+    """Returns the launchers that the garbage collector deletes with their owner."""
     occupancy, (kind, namespace, name) = inspector.cluster.occupancy, deletion
     nodes = sorted(occupancy.nodes_of((namespace, name))) if kind == CONFIG else ()
     launchers = (x for node in nodes for x in occupancy.launchers(Key(namespace, node, name)))
-    return [each for each in launchers if not each.terminating]
+    return [
+        each
+        for each in launchers
+        if not (each.terminating or (each.requester and namespace in protected))
+    ]
 
 
-def delete(inspector: Inspector, deletion: Deletion) -> None:
+def delete(inspector: Inspector, deletion: Deletion, launchers: list[Launcher]) -> None:
     record = _live(inspector, deletion.kind)[deletion.namespace, deletion.name]
-    for each in (record, *collected(inspector, deletion)):
+    for each in (record, *launchers):
         inspector.apply(Changed(each, None))
 
 

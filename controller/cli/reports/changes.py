@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from msgspec import structs
 
 from controller.allocation.fit import memory_of
+from controller.allocation.reasons import ReasonCode
 from controller.cli.files import deletions, preview
 from controller.cli.files.deletions import Deletion
 from controller.cli.files.manifests import Manifest
@@ -13,13 +14,14 @@ from controller.cli.inspector import Inspector
 from controller.cli.output import some
 from controller.cli.reports.fit import fit_warnings
 from controller.cli.warnings import general_warnings
+from controller.model.configs import ServerConfig
 from controller.model.fields import Json
-from controller.model.names import Key
+from controller.model.names import Key, Ref
 from controller.model.pods import Launcher, Models
 from controller.model.quantity import UNIT
 from controller.planning.actions import Delete, is_staging
 from controller.planning.plan import plan
-from controller.planning.plans import Decision, Plan, ReasonCode
+from controller.planning.plans import Decision, Plan
 from controller.planning.snapshots import Snapshot
 from controller.state.cluster import Cluster
 
@@ -40,15 +42,19 @@ _OBSTACLES = (
 _NO_CREATES = {"create": 0, "createLater": 0, "staged": 0, "laterBecause": None}
 
 
-def changes_report(inspector: Inspector, manifests: list[Manifest], doomed: list[Deletion]) -> Json:
+def changes_report(
+    inspector: Inspector, manifests: list[Manifest], doomed: list[Deletion], protected: set[str]
+) -> Json:
     """Deletes and then applies the objects, in the inspector alone."""
     cluster = inspector.cluster
     running = {end for each in inspector.decide().values() for end in _grace_ends(each.snapshot)}
     deletes: dict[Key, list[Json]] = defaultdict(list)
+    models_before = dict(cluster.inventory.server_configs)
     for deletion in doomed:
-        for launcher in deletions.collected(inspector, deletion):
+        collected = deletions.collected(inspector, deletion, protected)
+        for launcher in collected:
             deletes[launcher.key].append(_loss(cluster, launcher, _COLLECTED, NOW))
-        deletions.delete(inspector, deletion)
+        deletions.delete(inspector, deletion, collected)
     for manifest in manifests:
         preview.apply(inspector, manifest)
 
@@ -72,6 +78,8 @@ def changes_report(inspector: Inspector, manifests: list[Manifest], doomed: list
     ]
     losses = [each for of_key in deletes.values() for each in of_key]
     outgoing = [each for each in kept if _ends_at_promotion(inspector, each)]
+    gone = {each["name"] for each in losses}
+    obsolete = _by_model(_obsolete_sleepers(cluster, models_before, gone))
     return {
         "namespaces": [name for name in inspector.namespaces if name],
         "keep": len(kept),
@@ -83,7 +91,10 @@ def changes_report(inspector: Inspector, manifests: list[Manifest], doomed: list
         "warmLost": sum(each["warm"] for each in losses),
         "withModelsLost": sum(each["warm"] and each["holdsModels"] for each in losses),
         "boundLost": sum(bool(each["boundTo"]) for each in losses),
-        "sleepersLost": _by_model(model for each in losses for model in each["sleepers"]),
+        "sleepersLost": _by_model(
+            [*(model for x in losses for model in x["sleepers"]), *Counter(obsolete).elements()]
+        ),
+        "sleepersLostByEdit": sum(obsolete.values()),
         "withModelsLostAtPromotion": sum(each.models is Models.SOME for each in outgoing),
         "sleepersLostAtPromotion": _by_model(
             model for each in outgoing for model in _models_asleep(cluster, each)
@@ -177,6 +188,19 @@ def _ends_at_promotion(inspector: Inspector, launcher: Launcher) -> bool:
 def _models_asleep(cluster: Cluster, launcher: Launcher) -> list[str]:
     sleepers = cluster.inventory.sleepers(launcher) if launcher.live else None
     return [each.model for each in sleepers or ()]
+
+
+def _obsolete_sleepers(
+    cluster: Cluster, before: dict[Ref, ServerConfig], deleted: set[str]
+) -> Iterator[str]:
+    """Returns a model for each sleeper that the binder deletes, as that model was edited."""
+    for ref, old in before.items():
+        if cluster.inventory.server_configs.get(ref, old).digest == old.digest:
+            continue
+        for uid in cluster.inventory.holders(old.namespace, old.digest):
+            contents = cluster.inventory.contents[uid]
+            if not any(x.uid == uid and x.name in deleted for x in cluster.launchers(contents.key)):
+                yield from (x.model for x in contents.running or () if x.model == old.name)
 
 
 def _by_model(models: Iterable[str]) -> dict[str, int]:

@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from controller.allocation.reasons import ReasonCode
 from controller.cli.inspector import Inspector
 from controller.cli.reports.pod import describe_wait
 from controller.cli.warnings import general_warnings, steering_warnings
 from controller.model.fields import Json
-from controller.planning.plans import ReasonCode
 from controller.reporting.counts import Counts
+from controller.reporting.readiness import unplaced
 from controller.reporting.rollouts import rollout_of, staging_of
 from controller.reporting.waits import wait_of
 from controller.state.suspects import suspicions
@@ -43,6 +44,11 @@ def pool_report(inspector: Inspector, lease_warnings: list[str]) -> Json:
         ],
         "shortages": _rows(shortages),
         "heldBack": _rows(held_back),
+        "totalsNotPlaced": [
+            {"namespace": ref[0], "policy": ref[1], "config": config, "unplaced": lacking}
+            for ref in sorted(cluster.policies)
+            for config, lacking in unplaced(cluster, ref).items()
+        ],
         "rollouts": list(_rollouts(inspector)),
         "waiting": _waiting(inspector),
         "suspect": [

@@ -51,7 +51,7 @@ class DeviceClasses:
     def refresh(self, now: float) -> None:
         """Has every class planned if the offers have changed."""
         gathering = self._refreshed_at <= now < self._refreshed_at + _GATHER_SECONDS
-        if self.wake_at is not None and not gathering and self._context.allocator.has_seen_all:
+        if self.wake_at is not None and not gathering and not self._context.allocator.has_work:
             self._offers_seen, self._refreshed_at = self._offers.changes, now
             for name in self._cluster.device_classes:
                 self.changed(name)
@@ -98,7 +98,10 @@ class DeviceClasses:
             self._warn(name, why)
             return ""
         namespaces = [steered.asleep[0]] if steered.asleep else cluster.served
-        is_known = any(map(context.synced, namespaces)) and context.allocator.has_seen_all
+        if context.allocator.has_work:
+            self._offers_seen = -1  # Look again once every node is allocated.
+            return ""
+        is_known = any(map(context.synced, namespaces))
         if not is_known or cluster.problem_with(OptionalApi.DEVICES, "") is not None:
             return ""
         expression = self._offers.expression(steered.asleep)

@@ -5,7 +5,8 @@ Short turns mean that an urgent key never waits behind another key's many create
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 
 from controller.engine.changes import Record
@@ -19,6 +20,7 @@ from controller.model.configs import Config, ServerConfig
 from controller.model.devices import ResourceSlice
 from controller.model.names import Key
 from controller.model.nodes import Node
+from controller.model.pod_groups import PodGroup
 from controller.model.pods import Launcher, Requester
 from controller.model.population_policies import Policy
 from controller.planning.actions import (
@@ -64,9 +66,9 @@ class Launchers:
         waiting = self._sweeps or self._dry_runs.affected_keys
         return bool(waiting or self._templates_changed or self._allocator.has_work)
 
-    def take_up(self, served: str) -> None:
+    def take_up(self, served: str, *, gives_grace: bool) -> None:
         """Has every key of a namespace planned, or with "" of all."""
-        self._allocator.touch_nodes(self._cluster.types.nodes)
+        self._allocator.take_up(served, gives_grace=gives_grace)
         self._sweeps.append(self._cluster.keys_to_take_up(served))
 
     def changed(self, old: Record | None, new: Record | None, keys: set[Key], now: float) -> None:
@@ -82,13 +84,17 @@ class Launchers:
             self._refused_policies = refused
         elif isinstance(record, Policy | Config):
             self._templates_changed = True
+        if isinstance(old, Launcher):
+            self._tracker.note_removal(old, new if isinstance(new, Launcher) else None, now)
+        elif isinstance(old, PodGroup) and new is None:
+            self._tracker.note_group_removal(old, now)
         if old is None and isinstance(new, Launcher) and self._is_our_create(new):
             # The reply is about to come, and the key is planned then.
             self._scheduler.timers.set(new.key, now + _WATCH_EVENT_SECONDS, Priority.BULK)
             keys = keys - {new.key}
         self._mark(keys, _priority_of(old, new))
 
-    def templates_changed(self, keys: Iterable[Key]) -> None:
+    def templates_changed(self, keys: set[Key]) -> None:
         self._templates_changed = True
         self._sweep(keys)
 
@@ -101,20 +107,20 @@ class Launchers:
         self._fresh.clear()
         if keys := self._dry_runs.affected_keys:
             self._dry_runs.affected_keys = []
-            self.templates_changed(key for each in keys for key in each)
+            self.templates_changed(set().union(*keys))
         if self._templates_changed:
             self._templates_changed = False
             self._allocator.touch_policies()
-            self._pacer.refresh(lambda key, digest: self._judge(key, digest, now), self._synced)
+            self._pacer.refresh(partial(self._judge, now), self._context.synced)
         if self._sweeps:
             swept = list(islice(self._sweeps[0], _KEYS_SWEPT_PER_STEP))
             if len(swept) < _KEYS_SWEPT_PER_STEP:
                 self._sweeps.popleft()
-            self._allocator.touch_nodes(key.node for key in swept)
             for key in swept:
                 short = self._cluster.looks_short(key)
                 self._scheduler.mark(key, Priority.BULK if short else Priority.SWEEP)
-        self._scheduler.mark_all(self._allocator.step(now, self._synced), Priority.BULK)
+        self._touch_revalued()
+        self._scheduler.mark_all(self._allocator.step(now, self._context.synced), Priority.BULK)
         return not self._allocator.is_placing
 
     def decision(self, key: Key, now: float) -> Decision:
@@ -141,6 +147,7 @@ class Launchers:
         if isinstance(action, Delete):
             # What other launchers are worth depends on which copies of a model are left.
             self._fresh.clear()
+            self._touch_revalued()
         if write and _is_minor(outcome.actions[0]):
             self._minor.add(scope)
         return write
@@ -168,8 +175,8 @@ class Launchers:
         else:
             self._scheduler.mark(key, priority)
 
-    def _synced(self, namespace: str) -> bool:
-        return self._context.synced(namespace)
+    def _touch_revalued(self) -> None:
+        self._allocator.touch_nodes(key.node for key in self._cluster.inventory.take_revalued())
 
     def _is_our_create(self, launcher: Launcher) -> bool:
         """Whether it is the Pod of a create that is under way."""
@@ -178,13 +185,14 @@ class Launchers:
     def _mark(self, keys: set[Key], priority: Priority) -> None:
         if len(keys) > _KEYS_SWEPT_PER_STEP:
             self._sweep(keys)
-        else:
+        elif keys:
             self._allocator.touch_nodes(key.node for key in keys)
             self._scheduler.mark_all(sorted(keys), priority)
 
-    def _sweep(self, keys: Iterable[Key]) -> None:
+    def _sweep(self, keys: set[Key]) -> None:
         """Marks keys over several steps, those first that seem to lack launchers."""
         if keys:
+            self._allocator.touch_nodes(key.node for key in keys)
             self._sweeps.append(iter(keys))
 
     def _decide(self, key: Key, now: float) -> Decision:
@@ -197,15 +205,17 @@ class Launchers:
         moved = self._allocator.refresh(key.node, now)
         self._scheduler.mark_all(moved - {key}, Priority.BULK)
         decision = self.decision(key, now)
+        if self._allocator.quota.note(key, decision.plan.expendable):
+            decision = self.decision(key, now)
         self._settle(decision, now)
         return decision
 
-    def _judge(self, key: Key, template_hash: str, now: float) -> Progress:
+    def _judge(self, now: float, key: Key, template_hash: str, staged: bool) -> Progress:
         cluster = self._cluster
         launchers = cluster.launchers(key)
         own = [x for x in launchers if x.template_hash == template_hash and not x.terminating]
         snapshot = Snapshot(key, None, None, were_ready=cluster.history.were_ready)
-        return progress_of(own, PlanBuilder(snapshot, now, cluster.options))
+        return progress_of(own, PlanBuilder(snapshot, now, cluster.options), proven=not staged)
 
     def _settle(self, decision: Decision, now: float) -> None:
         snapshot, outcome = decision
@@ -220,7 +230,6 @@ class Launchers:
         )
         if snapshot.staged_hashes:
             self._settle_staging(decision, now)
-        self._allocator.planned(key)
         if next_in_line := self._pacer.settle(key, outcome):
             self._scheduler.mark_all(sorted(next_in_line - {key}), Priority.BULK)
         if self._context.counts.set(key, counts):
@@ -238,6 +247,8 @@ class Launchers:
             self._dry_runs.note_needs(config, key.node, missing=missing, tainted=tainted)
             if not missing:
                 history.end_refusal(key_under(key, config))
+            if staged.progress in (Progress.READY, Progress.NONE):
+                history.end_backoff(key_under(key, config))
         before = history.staged.get(key.config_ref, {})
         in_use = {
             digest: each
@@ -265,7 +276,11 @@ def _urgency(decision: Decision, cause: Priority) -> Priority:
     # When a whole fleet is stuck at once, labelling it must not come before any launcher.
     if is_housekeeping(first):
         return Priority.RETRY
-    if isinstance(first, Delete) and snapshot.target.holds_refill:
+    if (
+        isinstance(first, Delete)
+        and snapshot.target.for_requester
+        and first.launcher.uid in snapshot.target.victims
+    ):
         return Priority.WAITING_REQUESTER
     keeps_being_refused = counts.refusal and snapshot.refusal and snapshot.refusal.attempts > 2
     if counts.waiting and counts.missing and not keeps_being_refused:

@@ -2,6 +2,7 @@
 
 from msgspec import structs
 
+from controller.allocation.reasons import DeleteReason
 from controller.engine.context import Context
 from controller.engine.reconcilers.dry_runs import DryRuns, is_as_built, refusal_message
 from controller.engine.writes import FailureKind, Outcome, Priority, Write
@@ -10,13 +11,13 @@ from controller.launcher.kai import pod_group
 from controller.launcher.template import hostname_warning, launcher_pod
 from controller.model import names
 from controller.model.names import Key, Ref
+from controller.model.pod_groups import PodGroup
 from controller.model.pods import Launcher
 from controller.planning.actions import (
     Action,
     Create,
     Delete,
     DeleteGroup,
-    DeleteReason,
     MarkStuck,
     Patch,
     PutGroup,
@@ -32,6 +33,7 @@ from controller.state.refusals import ALTERED
 _QUOTA_ANSWER_SECONDS = 1.0
 # A create that is not found may still be on its way. By the fourth look it has timed out.
 _LOOKS_FOR_A_LOST_CREATE = 4
+_NEW_SECONDS = 10.0
 
 
 class WriteTracker:
@@ -47,8 +49,13 @@ class WriteTracker:
     ) -> Write | None:
         """Returns None if the answer is known without asking."""
         key = snapshot.key
+        if isinstance(action, Delete):
+            inventory, launcher = self._cluster.inventory, action.launcher
+            inventory.set_leaving(launcher.uid, True)
+            node = self._cluster.reported_nodes.get(key.node)
+            return Write(key, action, priority, node=node, sleepers=inventory.names_in(launcher))
         if not isinstance(action, Create | PutGroup):
-            return Write(key, action, priority, node=self._cluster.reported_nodes.get(key.node))
+            return Write(key, action, priority)
         staging = snapshot.staging if action.staged else None
         revision = staging.revision if staging else snapshot.revision
         template = revision.template if revision else None
@@ -69,6 +76,14 @@ class WriteTracker:
             case Create():
                 return self._created(action, result, now)
             case Delete():
+                if failure is None or (
+                    result.seen and (result.pod is None or result.pod.terminating)
+                ):
+                    self._announce_loss(write, action)
+                # An orphan is in no cache, so no event would end its leaving.
+                cached = (each.uid for each in self._cluster.occupancy.launchers(write.key))
+                if failure or action.launcher.uid not in cached:
+                    self._cluster.inventory.set_leaving(action.launcher.uid, False)
                 return self._deleted(action, result, now)
             case MarkStuck() | Patch():
                 return self._patched(action, result, now)
@@ -77,6 +92,21 @@ class WriteTracker:
             case Verify(name) if result.seen:
                 self._saw(write.key, name, result, now)
         return failure.message if failure else ""
+
+    def note_removal(self, old: Launcher, new: Launcher | None, now: float) -> None:
+        """Backs off when others evict a launcher, or delete one before it could start."""
+        if not old.idle or old.evicted or old.uid in self._cluster.inventory.leaving:
+            return
+        is_deleted = new is None or new.terminating
+        is_new = not (old.ready or old.was_ready) and now < old.created + _NEW_SECONDS
+        if (new and new.evicted and not new.requester) or (is_deleted and is_new):
+            self._back_off(old, now)
+
+    def note_group_removal(self, group: PodGroup, now: float) -> None:
+        """Backs off when others delete a PodGroup. We never delete one that has members."""
+        members = (x for x in self._cluster.launchers(group.key) if x.group == group.name)
+        if member := next(members, None):
+            self._back_off(member, now, group.name)
 
     def _begin_create(
         self, snapshot: Snapshot, write: Write, action: Create, now: float
@@ -117,8 +147,7 @@ class WriteTracker:
         del self.creating[key]
         if result.pod and is_as_built(result):
             self._pods.note(key, write.name, Expectation(result.pod, now))
-            if not action.staged:
-                self._history.created(key, write.name)
+            self._history.created(_scope(write), write.name)
             self._history.end_refusal(_scope(write))
             if failure is None:
                 self._dry_runs.note_duration(result)
@@ -149,9 +178,9 @@ class WriteTracker:
         self._history.refused(_scope(write), template.hash, message, now, quota)
         if quota:
             self._history.refused(write.config, template.hash, message, now, quota)
-            if not is_staging(action):
-                giving_way = self._context.allocator.make_room_in_quota(write.key, quota)
-                self._context.scheduler.mark_all(giving_way, write.priority)
+            victims = self._context.allocator.quota
+            if not is_staging(action) and (key := victims.make_room(write.key, quota, now)):
+                self._context.scheduler.mark(key, write.priority)
         return ""
 
     def _deleted(self, action: Delete, result: Outcome, now: float) -> str:
@@ -197,6 +226,8 @@ class WriteTracker:
             is_gang = write.template and write.template.gang
             return self._refused(action, result, now) if is_gang else failure.message
         assert group
+        if existing is None:
+            self._history.created(_scope(write), group.name)
         self._groups.note(write.key, group.name, Expectation(group, now))
         return ""
 
@@ -236,16 +267,36 @@ class WriteTracker:
         launcher = action.launcher
         if action.why not in (DeleteReason.FINISHED, DeleteReason.STUCK):
             return
-        revision = self._cluster.revisions.get(launcher.key.config_ref)
-        # An old launcher's failure says nothing about the current template.
-        if revision and revision.hash == launcher.template_hash:
-            self._history.failed(launcher, now)
-            if action.why is DeleteReason.STUCK:
-                self._note_earlier_replacement(launcher)
+        if self._back_off(launcher, now) and action.why is DeleteReason.STUCK:
+            self._note_earlier_replacement(launcher)
         reason = "LauncherFinished" if launcher.finished else "LauncherReplaced"
         cause = launcher.finished or launcher.unschedulable or launcher.waiting or "not Ready"
         message = f"deleted launcher {launcher.name} on {launcher.node}: {cause}"
         self._context.events.append(EventRecord(launcher, reason, message, once_per=launcher.uid))
+
+    def _back_off(self, launcher: Launcher, now: float, name: str = "") -> bool:
+        """Returns False for an old launcher, whose failure says nothing about any create."""
+        key, templates = launcher.key, self._cluster.templates
+        for config in filter(None, (key.config_ref, templates.next_of(key.config_ref))):
+            revision = self._cluster.revisions.get(config)
+            if revision and revision.hash == launcher.template_hash:
+                self._history.failed(
+                    key_under(key, config), name or launcher.name, revision.hash, now
+                )
+                return True
+        return False
+
+    def _announce_loss(self, write: Write, action: Delete) -> None:
+        launcher, config = action.launcher, self._cluster.configs.get(write.key.config_ref)
+        if write.sleepers:
+            text = (
+                f"deleted launcher {launcher.name} on {launcher.node} ({action.why.value}), "
+                f"in which {', '.join(write.sleepers)} slept"
+            )
+            event = EventRecord(
+                config or launcher, "SleepersDeleted", text, warning=False, once_per=text
+            )
+            self._context.events.append(event)
 
 
 def _scope(write: Write) -> Key:

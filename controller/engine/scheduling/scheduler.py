@@ -15,8 +15,8 @@ from cache.backoff import doubling
 from controller.engine.scheduling.queue import PriorityQueue
 from controller.engine.scheduling.slots import Slot, Slots
 from controller.engine.scheduling.stats import QueueStats
-from controller.engine.scheduling.timers import Timers
 from controller.engine.writes import Lane, Priority, Scope, lane_of
+from controller.state.timers import Timers
 
 PLAN_QUEUE = "plan"
 
@@ -51,6 +51,7 @@ class Scheduler:
             (Lane.DRY_RUNS, _AT_ONCE_IN_OTHER_LANES),
         ):
             self.slots[lane] = Slots.shared_by(limit, several_namespaces=several_namespaces)
+        self.slots[Lane.NODE_PODS] = Slots(_AT_ONCE_IN_OTHER_LANES, _AT_ONCE_IN_OTHER_LANES)
         self.dirty: PriorityQueue[Scope, str] = PriorityQueue(attrgetter("namespace"))
         self.timers: Timers[Scope, Priority] = Timers()
         # A scope with a write to send is in at most one of `ready`, `retries` and a lane's slots.

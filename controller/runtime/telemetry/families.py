@@ -21,6 +21,7 @@ from controller.model.quantity import UNIT
 from controller.planning.plans import Phase
 from controller.reporting.counts import CountIndex
 from controller.reporting.histogram import Histogram
+from controller.reporting.readiness import unplaced
 from controller.reporting.requesters import StrandedBy, stranded_requesters
 from controller.reporting.rollouts import NODE_STATES, rollout_of, staging_of
 from controller.reporting.starts import WAIT_BUCKETS, Miss, Path, Starts
@@ -34,6 +35,7 @@ _POOL_GAUGES = {
     "short": ("launchers_short", "Wanted launchers that are not Ready, summed over nodes."),
     "blocked": ("launchers_blocked", "Wanted launchers that a cordon or taint keeps off a node."),
     "held_back": ("launchers_held_back", "Launchers that the idle memory budget holds back."),
+    "over_budget": ("nodes_over_budget", "Nodes whose idle memory budget is exceeded or blind."),
     "demand": ("demand", "Requesters that are on a node and have not ended."),
     "waiting": ("requesters_waiting", "Requesters that no launcher is bound to."),
     "sleepers": ("sleepers", "Sleeping models that we know of."),
@@ -177,10 +179,14 @@ class Families:
         suspect = _gauge(
             "policy_suspect", "1 if a policy has a count yet asks for nothing.", labels
         )
+        lacking = _gauge(
+            "total_unplaced", "Launchers of a total that no node has room for.", labels
+        )
         for ref in fleet.policies:
+            lacking.add_metric(self._labels(*ref), sum(unplaced(fleet, ref).values()))
             invalid.add_metric(self._labels(*ref), bool(fleet.policy_errors(ref)))
             suspect.add_metric(self._labels(*ref), bool(suspicions(fleet.types, ref)))
-        yield from (invalid, suspect)
+        yield from (invalid, suspect, lacking)
 
     def _rollouts(self, fleet: Cluster, index: CountIndex) -> Iterator[Metric]:
         labels = self._labels("namespace", "lcfg_name")

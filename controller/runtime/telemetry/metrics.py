@@ -14,7 +14,7 @@ from prometheus_client import (
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from controller.planning.actions import DeleteReason
+from controller.allocation.reasons import DeleteReason
 
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 60)
 
@@ -41,7 +41,11 @@ class Metrics(Collector):
         )
         self.created = counter("fma_populator_launchers_created", "Launchers created.")
         self.deleted = counter("fma_populator_launchers_deleted", "Launchers deleted.", "reason")
+        self.sleepers_deleted = counter(
+            "fma_populator_sleepers_deleted", "Sleeping models in launchers deleted.", "reason"
+        )
         for why in DeleteReason:
+            self.sleepers_deleted.labels(why.name.lower())
             self.deleted.labels(why.name.lower())
         self.longest_stall = Gauge(
             "fma_populator_longest_stall_seconds",

@@ -9,12 +9,13 @@ from cache.clock import Clock
 from cache.errors import ApiError
 from cache.protocol import read_reply
 from cache.resources import NODES, PODS
+from controller.allocation.reasons import DeleteReason
 from controller.engine.writes import Failure, FailureKind, Outcome, TryPod, Write
 from controller.model import names
 from controller.model.fields import Json
 from controller.model.nodes import decode_node
 from controller.model.pods import Launcher
-from controller.planning.actions import Create, Delete, DeleteReason, MarkStuck, Patch, Verify
+from controller.planning.actions import Create, Delete, MarkStuck, Patch, Verify
 from controller.runtime.failures import failure_from
 from controller.runtime.leader.client import LeaderClient
 from controller.runtime.telemetry.metrics import Metrics
@@ -100,7 +101,11 @@ class PodWriter:
             outlasts_stop=True,
         )
         self._metrics.deleted.labels(action.why.name.lower()).inc()
-        log.info("deleted a launcher", pod=launcher.name, key=str(key), why=action.why.value)
+        self._metrics.sleepers_deleted.labels(action.why.name.lower()).inc(len(write.sleepers))
+        lost = {"sleepers": ",".join(write.sleepers)} if write.sleepers else {}
+        log.info(
+            "deleted a launcher", pod=launcher.name, key=str(key), why=action.why.value, **lost
+        )
         return Outcome(write)
 
     async def _patch(self, write: Write, launcher: Launcher, metadata: Json) -> Outcome:

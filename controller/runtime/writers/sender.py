@@ -4,13 +4,23 @@ import msgspec
 
 from cache.clock import Clock
 from cache.errors import ApiError
-from cache.protocol import identify, read_reply
-from controller.engine.writes import Outcome, PatchSelector, PatchStatus, ReadColumns, Write
+from cache.protocol import Page, identify, read_reply
+from cache.resources import PODS
+from controller.engine.writes import (
+    ListPods,
+    Outcome,
+    PatchSelector,
+    PatchStatus,
+    PutBudget,
+    ReadColumns,
+    Write,
+)
 from controller.model.fields import Json
+from controller.model.occupants import decode_occupant
 from controller.model.wire import split_custom, version_number
 from controller.planning.actions import DeleteGroup, PutGroup
 from controller.runtime.failures import failure_from
-from controller.runtime.kinds import CONFIGS, DEVICE_CLASSES, POLICIES
+from controller.runtime.kinds import BUDGETS, CONFIGS, DEVICE_CLASSES, POLICIES
 from controller.runtime.leader.client import LeaderClient
 from controller.runtime.telemetry.metrics import Metrics
 from controller.runtime.writers.pod_groups import PodGroupWriter
@@ -25,6 +35,7 @@ class _Table(msgspec.Struct, rename="camel"):
     column_definitions: list[Json] | None = None
 
 
+_PAGE = msgspec.json.Decoder(Page, strict=False)
 _TABLE = msgspec.json.Decoder(_Table)
 
 
@@ -47,6 +58,10 @@ class Sender:
                     return await self._patch_status(write, request)
                 case ReadColumns():
                     return await self._read_columns(write, request)
+                case PutBudget():
+                    return await self._put_budget(write, request)
+                case ListPods():
+                    return await self._list_pods(write)
                 case PatchSelector():
                     path = DEVICE_CLASSES.path(name=write.name)
                     identify(await self._client.send("PATCH", path, write.body))
@@ -55,6 +70,24 @@ class Sender:
                     return await self._pods.send(write, request)
         except ApiError as error:
             return Outcome(write, failure_from(error))
+
+    async def _put_budget(self, write: Write, request: PutBudget) -> Outcome:
+        method = "DELETE" if write.body is None else "PATCH" if request.existing else "POST"
+        path = BUDGETS.path(write.scope.namespace, "" if method == "POST" else write.name)
+        try:
+            await self._client.send(method, path, write.body)
+        except ApiError as error:
+            if error.reason not in ("AlreadyExists", "NotFound"):  # The watch will show either.
+                raise
+        return Outcome(write)
+
+    async def _list_pods(self, write: Write) -> Outcome:
+        """The server's cache answers, as it has an index by node where etcd would read all Pods."""
+        selector = f"spec.nodeName={write.name},status.phase!=Failed,status.phase!=Succeeded"
+        query = {"fieldSelector": selector, "resourceVersion": "0"}
+        page = read_reply(_PAGE.decode, await self._client.send("GET", PODS.path(), query=query))
+        occupants = tuple(read_reply(decode_occupant, each) for each in page.items or ())
+        return Outcome(write, occupants=occupants)
 
     async def _patch_status(self, write: Write, request: PatchStatus) -> Outcome:
         resource, namespace = _RESOURCES[request.kind], write.scope.namespace

@@ -28,6 +28,19 @@ any value that 0.1.0 lacks being absent.
 {{- printf "%s:%s" (include "populator.name" .) .Release.Namespace -}}
 {{- end -}}
 
+{{- define "populator.policyName" -}}
+{{- printf "%s.%s" (include "populator.name" .) .Release.Namespace -}}
+{{- end -}}
+
+{{/* Limits an admission policy to the served namespaces. */}}
+{{- define "populator.namespaceSelector" -}}
+{{- with include "populator.namespaces" . | splitList "," | compact -}}
+namespaceSelector:
+  matchExpressions:
+    - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson . }}}
+{{- end -}}
+{{- end -}}
+
 {{- define "populator.job" -}}
 {{- printf "%s/%s" .Release.Namespace (include "populator.name" .) -}}
 {{- end -}}

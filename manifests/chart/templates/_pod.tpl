@@ -45,6 +45,7 @@
 {{- define "populator.env" -}}
 {{- $settings := merge (dict "metrics-port" .Values.metricsPort "lease-name" (include "populator.lease" .)) .Values.settings -}}
 {{- if .Values.allNamespaces }}{{ $_ := set $settings "all-namespaces" true }}{{ end -}}
+{{- if not (dig "enabled" true (.Values.boundLauncherBudget | default dict)) }}{{ $_ := set $settings "bound-launcher-budget" false }}{{ end -}}
 {{- with .Values.namespaces }}{{ $_ := set $settings "namespace" (join "," .) }}{{ end -}}
 {{- $env := list (dict "name" "POD_NAMESPACE" "valueFrom" (dict "fieldRef" (dict "fieldPath" "metadata.namespace"))) -}}
 {{- range $flag, $value := $settings -}}

@@ -2,6 +2,11 @@
 - apiGroups: [""]
   resources: [nodes]
   verbs: [get, list, watch]
+{{- if dig "nodePods" true .Values.rbac }}
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list]
+{{- end }}
 {{- $steers := eq (toString (index .Values.settings "steer-devices")) "true" }}
 {{- if or $steers (dig "resourceSlices" true .Values.rbac) }}
 - apiGroups: [resource.k8s.io]
@@ -28,6 +33,13 @@
 - apiGroups: [fma.llm-d.ai]
   resources: [launcherpopulationpolicies/status, launcherconfigs/status]
   verbs: [patch]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [list, watch, create]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  resourceNames: [launcher-populator-bound-launchers]
+  verbs: [patch, delete]
 {{- if .Values.rbac.podGroups }}
 - apiGroups: [scheduling.run.ai]
   resources: [podgroups]

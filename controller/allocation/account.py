@@ -1,0 +1,96 @@
+"""One account of a node's room. Totals, the idle memory budget and giving way all read it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from controller.allocation.fit import closed_because, memory_of, used_by
+from controller.allocation.holds import retention
+from controller.allocation.key_view import KeyView
+from controller.allocation.reasons import ReasonCode
+from controller.model.names import Key
+from controller.model.nodes import Node
+from controller.model.pods import Launcher
+from controller.model.population_policies import DesiredCount
+from controller.model.requests import MEMORY, Requests
+from controller.state.cluster import Cluster
+from controller.state.revisions import DryRunResult, Revision
+
+DesiredOf = Callable[[Key], tuple[DesiredCount, ...]]
+
+_UNTOUCHABLE = (ReasonCode.POLICY_INVALID, ReasonCode.OPTION_INVALID)
+
+
+class Claim:
+    """What one key has and wants on its node. Each list has the most valuable launcher first."""
+
+    def __init__(self, view: KeyView, staging: Revision | None, now: float) -> None:
+        state, revision = view.state, view.state.revision
+        assert state.node
+        self.view, self.key = view, state.key
+        self.requests: Requests = revision.dry_run.requests if revision else ()
+        """Of a new launcher."""
+        self.size = memory_of(self.requests)
+        kept = retention(view, now)
+        has_template = bool(revision and not revision.malformed)
+        holds = [hold for _, hold in (*kept.spare, *kept.old) if hold]
+        self.hold_ends = [hold.until for hold in holds if hold.until]
+        self.untouchable = not has_template or any(x.reason in _UNTOUCHABLE for x in holds)
+        """Someone's mistake is being waited out, so none of its launchers may go."""
+        is_open = (
+            revision
+            and revision.dry_run.verdict is not DryRunResult.DENIED
+            and (revision.untried or not closed_because(state.node, revision.dry_run.tolerations))
+        )
+        self.can_grow = has_template and bool(is_open)
+
+        current = [*kept.wanted, *(each for each, hold in kept.spare if hold or not has_template)]
+        waiting = view.in_demand - len(view.bound)
+        self.needed, self.current = current[:waiting], current[waiting:]
+        """The idle launchers that requesters wait for, and the other current ones that stay."""
+        self.wanted = max(view.asked - view.in_demand, len(self.current))
+        """How many launchers it would have beyond its demand."""
+        self.old: list[Launcher] = []
+        """Those that stand in for a replacement. With it they make one claim."""
+        self.replaced: list[Launcher] = []
+        """Old launchers in their rollback window."""
+        for launcher, hold in kept.old:
+            if hold:
+                in_window = hold.reason is ReasonCode.ROLLBACK_WINDOW
+                (self.replaced if in_window else self.old).append(launcher)
+        self.staged = view.ranked(each for each in view.staged if each.live)
+        self.staging = staging if staging and staging.template and has_template else None
+
+    def reserved(self, most_idle: int | None) -> Counter[str]:
+        """Returns what its launchers take of the node, now or once they all exist."""
+        view, idle = self.view, self.wanted if self.can_grow else len(self.current)
+        idle = idle if most_idle is None else min(idle, most_idle)
+        new = idle + view.in_demand - len(view.bound)
+        wanted = Counter({resource: amount * new for resource, amount in self.requests})
+        return (wanted | used_by(x.requests for x in self.old)) + used_by(
+            x.requests for x in (*view.bound, *self.staged)
+        )
+
+
+class NodeAccount:
+    """Every launcher on a node, of every config, namespace and template."""
+
+    def __init__(self, cluster: Cluster, node: Node, desired_of: DesiredOf, now: float) -> None:
+        self.node, self.budget = node, budget_of(cluster, node)
+        self.claims: dict[Key, Claim] = {}
+        for key in sorted(cluster.keys_on(node.name)):
+            desired = desired_of(key)
+            is_occupied = cluster.launchers(key) or cluster.occupancy.demand(key).requesters
+            if is_occupied or any(each.count or each.spare for each in desired):
+                view = KeyView.of(cluster, key, desired)
+                self.claims[key] = Claim(view, cluster.templates.staging_of(key.config_ref), now)
+
+    def launchers(self) -> Iterator[Launcher]:
+        return (each for claim in self.claims.values() for each in claim.view.state.launchers)
+
+
+def budget_of(cluster: Cluster, node: Node) -> int | None:
+    """Returns the node's budget for the memory of idle launchers, if it has one."""
+    amount = node.memory_budget or cluster.options.idle_memory_budget
+    if amount is None or (amount.percent and MEMORY not in node.allocatable):
+        return None
+    return amount.of(node.allocatable.get(MEMORY, 0))

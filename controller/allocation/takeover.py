@@ -1,0 +1,39 @@
+"""Gives a grace to the surplus that a new leader finds, as no replica may have seen its cause."""
+
+from controller.allocation.account import DesiredOf
+from controller.allocation.holds import retention
+from controller.allocation.key_view import KeyView
+from controller.model.names import Key
+from controller.model.population_policies import wanted_by
+from controller.state.cluster import Cluster
+from controller.state.graces import Grace, GraceKind
+from controller.state.suspects import suspicions
+
+
+def grace_surplus(cluster: Cluster, key: Key, desired_of: DesiredOf, now: float) -> None:
+    """Call it before the key's first plan. The graces are as long as if we had seen the change."""
+    launchers, desired = cluster.occupancy.launchers(key), desired_of(key)
+    if len(launchers) <= wanted_by(desired, cluster.occupancy.demand(key).requesters):
+        return
+    view = KeyView.of(cluster, key, desired)
+    kept, options = retention(view, now), cluster.options
+    warm = [list(filter(view.has_been_ready, each)) for each in (view.current, view.old)]
+    existing = len(view.bound) + max(map(len, warm))
+    going = (launcher for launcher, hold in (*kept.spare, *kept.old) if hold is None)
+    if existing <= view.asked or not any(map(view.has_been_ready, going)):
+        return
+    seconds = max(options.node_grace, options.suspect_grace * _may_be_a_typo(cluster, key))
+    keep_alive = view.config_options.keep_alive
+    for kind, lasts in (
+        (GraceKind.NODE, seconds),
+        (GraceKind.DEMAND, options.demand_grace if keep_alive is None else keep_alive),
+    ):
+        if lasts:
+            cluster.history.graces.add(key, Grace(kind, existing, now + lasts, takeover=True), now)
+
+
+def _may_be_a_typo(cluster: Cluster, key: Key) -> bool:
+    """Whether a suspect policy names the key's config, or one that does not exist."""
+    policies = (ref for ref in cluster.types.rules if ref[0] == key.namespace)
+    named = {config for ref in policies for config in suspicions(cluster.types, ref)}
+    return any(x == key.config or (key.namespace, x) not in cluster.configs for x in named)

@@ -1,0 +1,92 @@
+"""What the decisions across one node's keys mean for each of them."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from controller.allocation.account import Claim, NodeAccount
+from controller.allocation.giving_way import GivingWay
+from controller.allocation.memory_budget import Division, Grant
+from controller.allocation.reasons import DeleteReason, ReasonCode
+from controller.launcher.fixed_parts import SIDECAR_MEMORY
+from controller.model.duration import format_time
+from controller.model.names import Key, title
+from controller.model.quantity import format_memory, parse_quantity
+
+_UNPROVEN = (
+    "no launcher makes room for one that lacks it, unless a requester waits, as we may not list "
+    "the node's Pods; grant `list` on Pods with a ClusterRole, as the chart's rbac.nodePods does"
+)
+_GUESSING = (
+    "launchers give way one at a time and perhaps in vain, as we may not list the node's Pods; "
+    "grant `list` on Pods with a ClusterRole, as the chart's rbac.nodePods does"
+)
+
+
+class Target(Struct, frozen=True):
+    grant: Grant = Grant()
+    budget: int = 0
+    victims: Mapping[str, DeleteReason] = {}
+    """By UID, the launchers that must go whatever holds them."""
+    yields_to: str = ""
+    """The launcher that room is being made for."""
+    for_requester: bool = False
+    """A requester waits for that launcher."""
+    holds_refill: bool = False
+    warnings: tuple[tuple[ReasonCode, str], ...] = ()
+
+
+NO_TARGET = Target()
+
+
+def targets_of(
+    account: NodeAccount,
+    division: Division | None,
+    giving_way: GivingWay,
+    suspect_until: float | None,
+    *,
+    across_namespaces: bool,
+) -> dict[Key, Target]:
+    """Leaves out the keys that have nothing to heed."""
+    over_budget = dict.fromkeys(division.victims if division else (), DeleteReason.OVER_BUDGET)
+    victims, claimant, targets = over_budget | giving_way.victims, giving_way.claimant, {}
+    for key, claim in account.claims.items():
+        yields = claimant and (across_namespaces or claimant.namespace == key.namespace)
+        yields_to, for_requester = "", bool(yields and giving_way.for_requester)
+        if claimant and yields:
+            yields_to = f"launcher {title((claimant.namespace, claimant.name), (key.namespace,))}"
+            yields_to += ", which a requester waits for" if for_requester else ""
+        warnings = _budget_warnings(account, claim, division, suspect_until) if division else []
+        if claimant and claimant.key == key and (giving_way.unproven or giving_way.guess):
+            warnings.append((ReasonCode.ROOM_UNKNOWN, _GUESSING if giving_way.guess else _UNPROVEN))
+        grant = division.grants.get(key) if division else None
+        own = {launcher.uid: why for launcher, why in victims.items() if launcher.key == key}
+        if grant or own or yields_to or warnings:
+            budget, limits = account.budget or 0, grant or Grant()
+            targets[key] = Target(
+                limits, budget, own, yields_to, for_requester, for_requester, tuple(warnings)
+            )
+    return targets
+
+
+def _budget_warnings(
+    account: NodeAccount, claim: Claim, division: Division, suspect_until: float | None
+) -> list[tuple[ReasonCode, str]]:
+    texts, budget = [], f"the idle memory budget of {format_memory(account.budget or 0)}"
+    has_idle = claim.current or claim.old or claim.replaced
+    if suspect_until and has_idle:
+        texts.append(
+            f"{budget} is smaller than one launcher, and may be a typo, so launchers stay until "
+            f"{format_time(suspect_until)}"
+        )
+    elif division.free < 0 and has_idle:
+        texts.append(
+            f"idle launchers exceed {budget} by {format_memory(-division.free)}, and stay while a "
+            "policy, a config or an annotation is invalid"
+        )
+    if claim.can_grow and claim.wanted and claim.size <= parse_quantity(SIDECAR_MEMORY).nanos:
+        texts.append(
+            "the idle memory budget cannot count these launchers, as their template requests no "
+            "memory; give its inference-server container a request"
+        )
+    return [(ReasonCode.OVER_BUDGET, text) for text in texts]

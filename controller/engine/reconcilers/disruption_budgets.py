@@ -1,0 +1,115 @@
+"""Keeps a PodDisruptionBudget on each namespace's bound launchers.
+
+Evicting a bound launcher ends its requester, whatever that Pod's own budget says. But a drain
+fails on a Pod that has two budgets, so ours leaves out the launchers that a user's budget selects.
+"""
+
+from cache.backoff import doubling
+from controller.engine.context import Context, LogLine, Retry
+from controller.engine.scheduling.scheduler import Work
+from controller.engine.writes import Lane, Outcome, Priority, PutBudget, Subject, Write
+from controller.model import names
+from controller.model.disruption_budgets import OUR_BUDGET, DisruptionBudget, our_budget
+from controller.model.fields import Json
+from controller.model.pods import Launcher
+from controller.planning.events import EventRecord
+from controller.state.cluster import OptionalApi
+from controller.state.counting import put
+
+_RETRY_SECONDS = 5.0
+
+
+class DisruptionBudgets:
+    def __init__(self, context: Context) -> None:
+        self._context, self._cluster = context, context.cluster
+        self._awaited: dict[str, tuple[int, float]] = {}
+        """By namespace: the version that we wrote over, or 0, and until when to wait for ours."""
+        self._creates: dict[str, tuple[int, float]] = {}  # by namespace: how many, and the last
+        self._warned = ""
+
+    def changed(self, namespace: str) -> None:
+        self._context.scheduler.mark(Subject(Lane.BUDGETS, namespace, OUR_BUDGET), Priority.CONTROL)
+
+    def lists_changed(self) -> None:
+        cluster = self._cluster
+        for namespace in {*cluster.budgets, *cluster.bound, *cluster.templates.existing}:
+            self.changed(namespace)
+        problems = (cluster.problem_with(OptionalApi.BUDGETS, each) for each in cluster.served)
+        problem = next(filter(None, problems), "") if cluster.options.bound_launcher_budget else ""
+        if problem and problem != self._warned:
+            self._context.log.append(LogLine(f"a drain can evict bound launchers: {problem}"))
+        self._warned = problem
+
+    def plan(self, scope: Subject, cause: Priority, now: float) -> Work:
+        namespace, options = scope.namespace, self._cluster.options
+        ours, wanted = self._ours(namespace), self._wanted(namespace)
+        version, until = self._awaited.pop(namespace, (-1, 0.0))
+        if now < until and version == (ours.version if ours else 0):
+            self._awaited[namespace] = version, until
+            return Work(None, until)
+        if self._cluster.problem_with(OptionalApi.BUDGETS, namespace) is not None:
+            return Work()
+        if wanted is None:
+            self._creates.pop(namespace, None)
+        if ours:
+            return Work(None if wanted and ours.has_spec_of(wanted) else Priority.CONTROL)
+        # Someone may keep deleting it.
+        creates, last = self._creates.get(namespace, (0, 0.0))
+        if creates > 1 and now < (
+            due := last + doubling(creates - 1, 1, options.refusal_backoff_max)
+        ):
+            return Work(None, due)
+        return Work(Priority.CONTROL if wanted else None)
+
+    def begin(self, scope: Subject, priority: Priority, now: float) -> Write | None:
+        if self.plan(scope, priority, now).priority is None:
+            return None
+        request = PutBudget(self._ours(scope.namespace))
+        return Write(scope, request, priority, OUR_BUDGET, self._wanted(scope.namespace))
+
+    def record(self, outcome: Outcome, now: float) -> Retry | None:
+        namespace, request = outcome.write.scope.namespace, outcome.write.request
+        assert isinstance(request, PutBudget)
+        if (failure := outcome.failure) and not failure.outdated:
+            if failure.message != self._warned:
+                self._warned = failure.message
+                text = f"a drain in {namespace} may evict bound launchers: {failure.message}"
+                self._context.log.append(LogLine(text))
+            return Retry(failure.message, _RETRY_SECONDS * failure.lacks_permission)
+        existing = request.existing
+        self._awaited[namespace] = existing.version if existing else 0, now + _RETRY_SECONDS
+        if existing is None:
+            creates, last = self._creates.get(namespace, (0, 0.0))
+            is_recent = now < last + self._cluster.options.replace_backoff_reset
+            put(self._creates, namespace, (creates * is_recent + 1, now))
+        return None
+
+    def _ours(self, namespace: str) -> DisruptionBudget | None:
+        return self._cluster.budgets.get(namespace, {}).get(OUR_BUDGET)
+
+    def _wanted(self, namespace: str) -> Json | None:
+        cluster = self._cluster
+        bound = cluster.bound.get(namespace, {})
+        is_in_use = bound or namespace in cluster.templates.existing
+        if not (cluster.options.bound_launcher_budget and is_in_use):
+            return None
+        theirs = [x for x in cluster.budgets.get(namespace, {}).values() if x.name != OUR_BUDGET]
+        left_out = (x for x in bound.values() if self._is_covered(x, theirs)) if theirs else ()
+        return our_budget({dict(each.labels).get(names.DUAL, "") for each in left_out} - {""})
+
+    def _is_covered(self, launcher: Launcher, budgets: list[DisruptionBudget]) -> bool:
+        """Whether a user's budget selects it, and lets no drain get round its requester's."""
+        own = next((each for each in budgets if each.selects(launcher.labels)), None)
+        if own is None or not own.allows_eviction:
+            return own is not None
+        requesters = self._cluster.occupancy.requesters_on(launcher.node)
+        labels = next((x.labels for x in requesters if x.uid == launcher.requester_uid), None)
+        other = next((x for x in budgets if labels and x != own and x.selects(labels)), None)
+        if other and (config := self._cluster.configs.get(launcher.key.config_ref)):
+            text = (
+                f"PodDisruptionBudget {own.name} would let a drain evict bound launchers, and so "
+                f"get round {other.name}, which protects their requesters. Ours stays on them, and "
+                f"a drain fails on their two budgets. Delete {own.name}."
+            )
+            self._context.events.append(EventRecord(config, "BudgetsOverlap", text, once_per=text))
+        return other is None

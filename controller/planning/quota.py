@@ -1,0 +1,19 @@
+"""Whether deleting an old launcher would make room in a quota for its replacement.
+
+A mistyped size is refused too. That may not cost the launchers that a revert would bring back into
+use, so the replacement must fit the whole quota, and its node.
+"""
+
+from controller.allocation.fit import hold_all, how_many_fit, used_by
+from controller.planning.builder import PlanBuilder
+
+
+def replacements_without_quota(builder: PlanBuilder) -> int:
+    snapshot, quota = builder.snapshot, builder.refusal and builder.refusal.quota
+    assert snapshot.node and snapshot.revision
+    if not (quota and hold_all(builder.old, quota.resources)):
+        return 0
+    left = quota.holds - snapshot.replaced_elsewhere - len(builder.current)
+    staying = (x.requests for x in (*builder.bound, *builder.current) if x.scheduled_at is not None)
+    fitting = how_many_fit(snapshot.revision.dry_run.requests, snapshot.node, used_by(staying))
+    return max(min(builder.missing, left, fitting), 0)

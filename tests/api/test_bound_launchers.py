@@ -1,0 +1,173 @@
+"""A bound launcher serves traffic, so neither a drain nor the garbage collector may end it."""
+
+import pytest
+
+from cache.errors import ApiError
+from controller.model.disruption_budgets import OUR_BUDGET
+from controller.sandbox.objects import config, is_live, is_ready, requester, server_config
+from tests.support.chart import rendered
+from tests.support.commands import report
+from tests.support.evictions import evict
+from tests.support.launchers import binder_running, bound
+from tests.support.waiting import eventually
+from tests.support.world import CONFIG, name_of, world_on
+
+BUDGET = "PodDisruptionBudget"
+
+
+@pytest.fixture
+async def world(evicting_plane):
+    async with world_on(evicting_plane) as world:
+        yield world
+
+
+def budget(name, labels, **spec):
+    return {
+        "apiVersion": "policy/v1",
+        "kind": BUDGET,
+        "metadata": {"name": name},
+        "spec": {"selector": {"matchLabels": labels}, **spec},
+    }
+
+
+async def drain(world, timeout="50s"):
+    """Forced only because the requester has no ReplicaSet."""
+    return await world.kubectl("drain", "n1", "--force", f"--timeout={timeout}")
+
+
+async def serving(world):
+    """Returns the launcher of requester r1, which has the model's routing label."""
+    model = server_config("chat", "vllm")
+    model["spec"]["modelServerConfig"]["labels"] = {"model": "chat"}
+    await world.apply(model)
+    pod = requester("r1", "n1", "chat")
+    pod["metadata"]["labels"] = {"app": "chat"}
+    await world.admin.create(pod)
+    await eventually(lambda: is_served(world))
+    return (await bound(world))["r1"]
+
+
+async def is_served(world):
+    pod = await world.admin.get("Pod", "r1")
+    return is_live(pod) and is_ready(pod)
+
+
+async def ours(world):
+    return next((x for x in await world.admin.items(BUDGET) if name_of(x) == OUR_BUDGET), None)
+
+
+async def left_out(world):
+    found = await ours(world)
+    return found and found["spec"]["selector"]["matchExpressions"][-1].get("values", [])
+
+
+async def observed(world, name):
+    return (await world.admin.get(BUDGET, name))["status"].get("observedGeneration")
+
+
+@pytest.mark.parametrize("served", [{}, {"namespaces": ("",)}])
+async def test_a_drain_waits_for_a_requester_that_its_own_budget_protects(world, served):
+    await world.warm_pool(2, **served)
+    async with binder_running(world):
+        launcher = await serving(world)
+        await world.apply(theirs := budget("chat", {"app": "chat"}, minAvailable=1))
+        await eventually(lambda: left_out(world), [])
+        await world.restart(**served)
+
+        refused = await drain(world, "1s")
+        assert (refused.returncode, "disruption budget" in refused.stderr) == (1, True)
+        await eventually(world.names, {launcher})
+        assert await is_served(world)
+        # What the stock alert KubePdbNotEnoughHealthyPods compares.
+        status = (await ours(world))["status"]
+        assert status["desiredHealthy"] <= status["currentHealthy"]
+
+        await world.admin.remove(theirs)
+        drained = await drain(world)
+        assert drained.returncode == 0, drained.stderr
+        assert await world.admin.items("Pod") == []
+    await world.admin.delete(CONFIG, "vllm")
+    await eventually(lambda: ours(world), None)
+
+
+@pytest.mark.parametrize("spec", [{"minAvailable": 1}, {"maxUnavailable": 1}])
+async def test_a_users_budget_on_the_routing_labels_breaks_no_drain(world, spec):
+    await world.warm_pool(2)
+    async with binder_running(world):
+        await serving(world)
+        await world.apply(budget("routing", {"model": "chat"}, **spec))
+        await eventually(lambda: left_out(world), ["r1"])
+        drained = await drain(world)
+        assert drained.returncode == 0, drained.stderr
+        await eventually(lambda: left_out(world), [])
+
+
+async def test_a_lax_budget_on_launchers_does_not_get_round_their_requesters(world):
+    await world.warm_pool(1)
+    async with binder_running(world):
+        launcher = await serving(world)
+        await world.apply(budget("chat", {"app": "chat"}, minAvailable=1))
+        await world.apply(budget("lax", {"model": "chat"}, minAvailable=0))
+        await eventually(lambda: world.events("BudgetsOverlap"))
+        await eventually(lambda: left_out(world), [])
+        with pytest.raises(ApiError):
+            await evict(world.admin, launcher)
+
+
+async def test_our_budget_comes_back_and_goes_when_it_is_turned_off(world):
+    await world.warm_pool(1)
+    first = await eventually(lambda: ours(world))
+    await world.admin.delete(BUDGET, OUR_BUDGET)
+
+    async def is_back():
+        await world.clock.advance(1)
+        return (found := await ours(world)) and found["metadata"]["uid"] != first["metadata"]["uid"]
+
+    await eventually(is_back)
+    await world.restart(bound_launcher_budget=False)
+    await eventually(lambda: ours(world), None)
+
+
+async def protect(world):
+    items = await rendered(world.namespace)
+    await world.apply_until_the_end(*(x for x in items if x["kind"].startswith("Validating")))
+    collector = "--as=system:serviceaccount:kube-system:generic-garbage-collector"
+
+    async def is_refused():
+        launcher = (await bound(world))["r1"]
+        result = await world.kubectl("delete", "pod", launcher, "--dry-run=server", collector)
+        return "serves a requester" in result.stderr
+
+    await eventually(is_refused)
+
+
+@pytest.mark.parametrize("cascade", ["background", "foreground"])
+async def test_a_bound_launcher_outlives_its_config_until_it_is_released(world, cascade):
+    await world.warm_pool(2)
+    async with binder_running(world):
+        launcher = await serving(world)
+        await protect(world)
+        found = await report(world, "plan", "--delete=lcfg/vllm")
+        assert (found["warmLost"], found["boundLost"]) == (1, 0)
+        await world.kubectl("delete", "lcfg/vllm", f"--cascade={cascade}", "--wait=false")
+        await eventually(world.names, {launcher})
+        await world.settle()
+        assert await is_served(world)
+
+        await world.admin.delete("Pod", "r1")
+        await eventually(world.names, set())
+        await eventually(lambda: world.admin.items(CONFIG), [])
+
+
+async def test_replacing_a_config_spares_its_bound_launcher_and_a_namespace_can_still_go(world):
+    await world.warm_pool(2)
+    async with binder_running(world):
+        launcher = await serving(world)
+        await protect(world)
+        await world.admin.delete(CONFIG, "vllm")
+        await eventually(world.names, {launcher})
+        await world.apply(config("vllm"))
+        await eventually(world.ready, {"n1": 2})
+        assert await is_served(world)
+        await world.kubectl("delete", "namespace", world.namespace, "--wait=false")
+        await eventually(lambda: world.admin.items("Pod"), [])
