@@ -102,7 +102,9 @@ async def test_the_charts_own_account_needs_every_permission_that_it_has_and_no_
         return [call for call in world.audit.calls() if f":{world.namespace}:" in call.user]
 
     # A Pod is read only when its watch lags, which tests/api/test_faults.py brings about.
-    await eventually(lambda: {(c.verb, c.resource) for c in calls()} | {("get", "pods")}, granted)
+    # tests/api/test_bound_launchers.py has our budget patched and deleted.
+    rare = {("get", "pods"), *((verb, "poddisruptionbudgets") for verb in ("patch", "delete"))}
+    await eventually(lambda: {(c.verb, c.resource) for c in calls()} | rare, granted)
     # The API server takes a moment to learn of new roles, so the first lists may be refused.
     assert {call.verb for call in calls() if call.code == 403} <= {"list", "watch"}
     assert await standby.ready()
@@ -156,6 +158,7 @@ def test_the_schema_knows_every_setting_that_the_chart_does_not_decide():
     schema = json.loads((CHART / "values.schema.json").read_text())
     decided = {"kubeconfig", "context", "user", "cluster", "namespace", "all-namespaces"}
     decided |= {"metrics-host", "metrics-port", "leader-elect", "lease-namespace"}
+    decided |= {"bound-launcher-budget"}
     assert (
         schema["properties"]["settings"]["properties"].keys()
         == {f.name for f in ALL_FLAGS} - decided

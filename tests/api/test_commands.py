@@ -137,6 +137,7 @@ async def test_plan_without_a_file_predicts_what_starting_the_controller_does(wo
     before = await world.names()
     planned = await report(world, "plan")
     await world.restart()
+    await world.after(91)  # No leader saw the edit, so the surplus gets a grace.
     doomed = {each["name"] for change in planned["changes"] for each in change["delete"]}
     assert doomed == before - await world.names()
     assert (planned["create"], planned["delete"], planned["warmLost"]) == (1, 4, 4)

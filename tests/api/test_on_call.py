@@ -291,6 +291,8 @@ async def test_sleepers_are_shown_and_counted_before_a_promotion(world):
     assert "vllm (from next)  Staged  1/1" in (await world.cli("status")).stdout
     found = await report(world, "plan", "--delete=lcfg/next", files=[config("vllm", image)])
     assert (found["keep"], found["create"], found["sleepersLost"]) == (1, 0, {"chat": 1})
-    assert [(x["name"], x["when"]) for x in found["changes"][0]["delete"]] == [(holder, "now")]
+    assert [(x["name"], x["when"]) for x in found["changes"][0]["delete"]] == [
+        (holder, "after the rollback window")
+    ]
     (abandoned,) = (await report(world, "plan", "--delete=lcfg/next"))["changes"][0]["delete"]
     assert (abandoned["why"], abandoned["when"]) == ("no longer staged", "after a grace period")

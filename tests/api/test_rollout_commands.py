@@ -33,7 +33,7 @@ async def template(world, name="vllm"):
 
 
 async def inspected(world):
-    inspector = Inspector(world.admin.client, (world.namespace,), world.namespace, {})
+    inspector = Inspector(world.admin.client, (world.namespace,), world.namespace, {"min_ready": 0})
     await inspector.read()
     return inspector
 

@@ -10,7 +10,6 @@ from tests.support.world import CONFIG
 
 BUDGET = OURS + "idle-memory-budget"
 HELD_BACK = "fma_populator_launchers_held_back"
-BETWEEN_TWO_THAT_GIVE_WAY = 10
 
 
 def sized(name, memory):
@@ -59,35 +58,36 @@ async def test_an_idle_launcher_gives_way_to_a_requester_and_does_not_fight_back
     assert (await world.names(config="big"), deleted(world)) == (big, idle)
 
 
-async def test_the_room_that_was_made_is_refilled_only_once_the_requester_is_gone(world):
+async def test_none_gives_way_until_another_pod_has_left_room_enough(world):
     idle = await crowded_node(world, 1, "16Gi", "20Gi")
-    # A Pod that the controller does not see keeps the requester's launcher out regardless.
     hog = {"name": "hog", "image": "example.test/hog:1"} | requesting(memory="14Gi")
     spec = {"nodeName": "n1", "containers": [hog]}
-    await world.apply(
+    other = await world.another_namespace()
+    await other.apply(
         {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "hog"}, "spec": spec}
     )
     await world.request("r1")
-    await eventually(lambda: deleted(world), idle)
+    await turned_down(world)
     await world.after(60)
-    assert await world.names(config="small") == set()
+    assert deleted(world) == []
+
+    await other.delete("Pod", "hog", gracePeriodSeconds=0)
+    await world.after(31)
+    await eventually(lambda: world.ready("big"), {"n1": 1})
+    assert deleted(world) == idle
     await world.admin.delete("Pod", "r1")
     await eventually(lambda: world.ready("small"), {"n1": 1})
 
 
-async def test_the_least_valuable_give_way_one_at_a_time_and_no_more_than_needed(world):
+async def test_the_least_valuable_give_way_together_and_no_more_than_needed(world):
     valued, *empty = await crowded_node(world, 3, "8Gi", "20Gi")
     await give_a_sleeper(world, valued)
     await world.settle()
     world.kubelet.reaping = False
     await world.request("r1")
-    await eventually(lambda: deleted(world))
-    await world.settle()
-    (first,) = deleted(world)
-
-    await world.admin.delete("Pod", first, gracePeriodSeconds=0)
-    await world.after(BETWEEN_TWO_THAT_GIVE_WAY)
-    await eventually(lambda: len(deleted(world)), 2)
+    await eventually(lambda: sorted(deleted(world)), empty)
+    await world.restart()
+    await world.after(20)
     world.kubelet.reaping = True
     await eventually(lambda: world.ready("big"), {"n1": 1})
     await world.after(60)

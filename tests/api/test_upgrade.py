@@ -1,4 +1,4 @@
-"""From the release to this code, and back, as a rolling update of two replicas does it."""
+"""From each release to this code, and back, as a rolling update of two replicas does it."""
 
 import signal
 from contextlib import ExitStack
@@ -7,7 +7,7 @@ import pytest
 
 from controller.sandbox.objects import config, server_config
 from tests.support.reference import ROOT
-from tests.support.released import RELEASE, has_commit, program_in, unpack
+from tests.support.released import RELEASES, has_commit, program_in, unpack
 from tests.support.replica import Replica
 from tests.support.waiting import eventually
 
@@ -16,11 +16,11 @@ LONG_LEASE = ("--lease-duration=10m", "--renew-deadline=9m")
 OLD, NEW = "populator", "populator-b"
 
 
-@pytest.fixture
-def spawn(world, tmp_path):
-    if not has_commit(RELEASE):
-        pytest.skip(f"this clone lacks the release, commit {RELEASE}")
-    programs = {OLD: program_in(unpack(RELEASE, tmp_path)), NEW: program_in(ROOT)}
+@pytest.fixture(params=RELEASES)
+def spawn(world, tmp_path, request):
+    if not has_commit(request.param):
+        pytest.skip(f"this clone lacks the release, commit {request.param}")
+    programs = {OLD: program_in(unpack(request.param, tmp_path)), NEW: program_in(ROOT)}
 
     def start(user):
         flags = (f"--namespace={world.namespace}", *LONG_LEASE)

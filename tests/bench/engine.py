@@ -9,29 +9,22 @@ import gc
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
-from itertools import count, product
+from itertools import product
 from multiprocessing import get_context
 from statistics import median
 from sys import intern
 
 from msgspec import structs
 
-from controller.engine.engine import Engine
 from controller.model import names
 from controller.model.annotations import Amount
-from controller.model.configs import decode_server_config
-from controller.model.devices import decode_slice
-from controller.model.instances import Binding, decode_inventory
-from controller.model.pods import Models, Requester
+from controller.model.pods import Models
 from controller.planning.actions import Create, Delete
-from controller.reporting.counts import CountIndex
-from controller.sandbox import objects
-from controller.sandbox.instances import signature
-from controller.state.options import Options
-from controller.state.revisions import DryRunResult
 from tests.bench import report
 from tests.unit import builders
-from tests.unit.builders import NOW, encoded
+from tests.unit.builders import NOW
+from tests.unit.pool import STEERED, Pool
+from tests.unit.test_sleepers import serve
 
 CONFIGS, PER_KEY, SAMPLES = ("c0", "c1", "c2", "c3"), 2, 100
 ROWS = (
@@ -43,86 +36,33 @@ ROWS = (
 )
 
 
-class Fleet:
+class Fleet(Pool):
     def __init__(self, nodes):
-        budget = Amount(50, percent=True)
-        self.engine = Engine(Options(idle_memory_budget=budget, steer_devices=True))
-        self.totals, self.dirty, self.versions = CountIndex(), set(), count(1)
-        self.booting = None
-        """While it is a list, new launchers are put there and are not Ready."""
+        super().__init__(
+            idle_memory_budget=Amount(50, percent=True), steer_devices=True, min_ready=0
+        )
         for name in CONFIGS:
-            self.add_config(name, {names.STEER: "true"})
-        self.put(None, decode_server_config(encoded(objects.server_config("m", "c1"))))
-        self.put(None, builders.policy("even", dict.fromkeys(CONFIGS[1:], PER_KEY)))
+            self.put(sized(name, 16))
+        self.set_model("m", config="c1")
+        self.put(builders.policy("even", dict.fromkeys(CONFIGS[1:], PER_KEY)))
         # The total exceeds the fleet's room, so that each node that joins gets a share.
         total = {"total": str((nodes + SAMPLES) * PER_KEY)}
-        self.put(None, builders.policy("total", {"c0": PER_KEY}, annotations=total))
-
-    def put(self, old, new):
-        self.dirty |= self.engine.apply(old, new, NOW)
-
-    def add_config(self, name, annotations):
-        sized = {"resources": {"limits": {"memory": "16Gi"}}}
-        self.put(None, builders.config(name, f"image-{name}", sized, annotations=annotations))
-        dry_run = self.engine.cluster.revisions["ns", name].dry_run
-        accepted = structs.replace(dry_run, verdict=DryRunResult.ACCEPTED)
-        self.dirty |= self.engine.assume_dry_run(("ns", name), accepted)
+        self.put(builders.policy("total", {"c0": PER_KEY}, annotations=total))
 
     def add_node(self, number):
-        name = f"n{number}"
-        self.put(None, builders.node(name, {"memory": f"{2**29 - 4 * number}Ki"}))
-        self.put(None, decode_slice(encoded(objects.resource_slice(name, 8))))
+        self.set_node(f"n{number}", gpus=8, resources={"memory": f"{2**29 - 4 * number}Ki"})
 
-    def add_launcher(self, node, config, revision, **fields):
-        launcher = builders.launcher(
-            revision.hash,
-            node=intern(node),
-            config=config,
-            models=Models.NONE,
-            requests=revision.dry_run.requests,
-            version=next(self.versions),
-            ready_since=NOW if self.booting is None else None,
-            **fields,
-        )
-        self.put(None, launcher)
-        if self.booting is not None:
-            self.booting.append(launcher)
-
-    def change(self, launcher, **fields):
-        self.put(launcher, structs.replace(launcher, version=next(self.versions), **fields))
-
-    def settle(self):
-        while True:
-            self.engine.allocate(NOW)
-            self.engine.take_events()
-            keys, self.dirty = self.dirty | self.engine.take_dirty(), set()
-            if not keys:
-                return
-            for key in keys:
-                snapshot, plan = self.engine.plan(key, NOW)
-                self.totals.set(key, plan.counts)
-                for action in plan.actions[:1]:
-                    self._carry_out(snapshot, action)
-
-    def seconds_for(self, event, *arguments, **fields):
+    def seconds_for(self, event, *arguments):
         """CPU time of an event and of all that follows from it."""
         started = time.process_time()
-        event(*arguments, **fields)
+        event(*arguments)
         self.settle()
         return time.process_time() - started
 
-    def _carry_out(self, snapshot, action):
-        if isinstance(action, Create):
-            revision = snapshot.staging.revision if action.staged else snapshot.revision
-            self.add_launcher(snapshot.key.node, snapshot.key.config, revision)
-            return
-        assert not isinstance(action, Delete), action
-        labels = dict.fromkeys(action.launcher.steering_labels, "true")
-        labels |= action.metadata.get("labels", {})
-        fields = {"steering_labels": tuple(sorted(filter(labels.get, labels)))}
-        for text in action.metadata.get("annotations", {}).values():
-            fields["inventory"] = text and decode_inventory(text)
-        self.change(action.launcher, **fields)
+
+def sized(name, gibibytes, annotations=STEERED):
+    limits = {"resources": {"limits": {"memory": f"{gibibytes}Gi"}}}
+    return builders.config(name, f"image-{name}", limits, annotations=annotations)
 
 
 def start(fleet, nodes):
@@ -130,43 +70,65 @@ def start(fleet, nodes):
     for number in range(nodes):
         fleet.add_node(number)
         for config, _ in product(CONFIGS, range(PER_KEY)):
-            revision = fleet.engine.cluster.revisions["ns", config]
-            fleet.add_launcher(f"n{number}", config, revision, steering_labels=(names.WARM,))
-    fleet.dirty = fleet.engine.start("", None, NOW)
+            node = intern(f"n{number}")
+            fleet.add_launcher(node, config, models=Models.NONE, steering_labels=(names.WARM,))
+    fleet.start()
+    assert not fleet.done[Create] + fleet.done[Delete]
 
 
 def unbind(fleet, node):
-    def launcher():
-        return min(fleet.engine.cluster.occupancy.launchers(key), key=lambda each: each.name)
-
-    def end():
-        fleet.put(requester, None)
-        fleet.change(launcher(), requester="", binding=None)
-
-    key, requester = names.Key("ns", node, "c1"), Requester("ns", node, node, node, "m", NOW)
-    options = fleet.engine.cluster.inventory.server_configs["ns", "m"].options
-    binding = Binding(f"I{node}i", "m", (objects.gpu_uuid(node, 0),), options)
-    fleet.put(None, requester)
-    fleet.change(launcher(), requester=f"{node} {node}", binding=binding)
-    fleet.change(launcher(), models=Models.SOME, signature=signature([f"I{node}i"]))
-    fleet.settle()
-    seconds = fleet.seconds_for(end)
-    assert launcher().steering_labels, "the sleeper was not advertised"
+    launcher = min(each.name for each in fleet.cluster.launchers(names.Key("ns", node, "c1")))
+    serve(fleet, launcher, "m")
+    seconds = fleet.seconds_for(fleet.unbind, launcher)
+    assert len(fleet.launchers[launcher].steering_labels) == 2, "the sleeper was not advertised"
     return seconds
 
 
-def step(fleet):
+def step(fleet, booting):
     """One node's staged launchers become Ready, and the next node starts."""
 
     def ready():
-        for each in [each for each in fleet.booting if each.node == node]:
-            fleet.booting.remove(each)
-            fleet.change(each, ready_since=NOW)
+        for each in [each for each in booting if each.node == node]:
+            booting.remove(each)
+            fleet.change(each.name, ready_since=NOW)
 
-    node = fleet.booting[0].node
+    node = booting[0].node
     seconds = fleet.seconds_for(ready)
-    assert fleet.booting, "no other node started"
+    assert booting, "no other node started"
     return seconds
+
+
+def crowded(scale, budget):
+    """Returns the CPU seconds and the longest step for 20 totals, on nodes with little room."""
+    pool, longest = Pool(idle_memory_budget=budget), 0.0
+    for number in range(300 * scale):
+        pool.set_node(f"n{number}", resources={"memory": "32Gi"})
+    for name in (f"c{number}" for number in range(20)):
+        total = {"total": str(4 * scale)}
+        pool.put(sized(name, 4), builders.policy(name, {name: 8}, annotations=total))
+    untimed = pool.engine.step
+
+    def timed(*arguments):
+        nonlocal longest
+        started = time.process_time()
+        outcome = untimed(*arguments)
+        longest = max(longest, time.process_time() - started)
+        return outcome
+
+    pool.engine.step, started = timed, time.process_time()
+    pool.start()
+    assert len(pool.launchers) == 80 * scale
+    return time.process_time() - started, longest
+
+
+def crowded_table():
+    lines = ["| Nodes | Each of 20 totals | No budget | Budget of 55% | Its longest step |"]
+    lines.append("|---|---|---|---|---|")
+    for scale in (1, 10):
+        (free, _), (capped, longest) = (crowded(scale, x) for x in (None, Amount(55, True)))
+        figures = f"{free:.1f} s | {capped:.1f} s | {longest * 1000:.0f} ms"
+        lines.append(f"| {300 * scale:,} | {4 * scale} | {figures} |")
+    return "\n".join(lines)
 
 
 def peak_mib():
@@ -182,10 +144,16 @@ def measure(nodes):
     joining = range(nodes, nodes + SAMPLES)
     figures["join"] = median(fleet.seconds_for(fleet.add_node, number) for number in joining)
     assert len(fleet.engine.cluster.occupancy.nodes_of(("ns", "c0"))) == nodes + SAMPLES
-    fleet.booting = []
-    fleet.add_config("next", {names.NEXT_FOR: "c2", names.MAX_SURGE: "5"})
+    booting = []
+
+    def boot(launcher):
+        booting.append(launcher)
+        return structs.replace(launcher, ready_since=None)
+
+    fleet.boot = boot
+    fleet.put(sized("next", 16, {names.NEXT_FOR: "c2", names.MAX_SURGE: "5"}))
     fleet.settle()
-    return figures | {"step": median(step(fleet) for _ in range(SAMPLES))}
+    return figures | {"step": median(step(fleet, booting) for _ in range(SAMPLES))}
 
 
 def main():
@@ -200,6 +168,7 @@ def main():
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         runs = list(pool.map(measure, sizes * arguments.rounds))
     print(report.growth_table(ROWS, [[x for x in runs if x["nodes"] == size] for size in sizes]))
+    print(f"\n{crowded_table()}")
 
 
 if __name__ == "__main__":

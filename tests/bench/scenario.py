@@ -26,6 +26,7 @@ from tests.support.world import run_program
 REPAIRS, RESTARTS, MISSING, EDITS, UPDATES, REQUESTERS = 500, 3, 20, 9, 1000, 40
 REST_SECONDS = 30
 COMMAND_RUNS = 5
+STALL = "fma_populator_longest_stall_seconds"
 MEMORY = Path("/dev/shm")
 STEPS = (
     *("fill", "add_statuses", "commands", "restart", "handover", "takeover", "repair"),
@@ -103,7 +104,7 @@ class Scenario:
     async def note_peaks(self):
         self.subject.check()
         self.peak = max(self.peak, self.subject.mebibytes("VmHWM"))
-        if (stall := await self.subject.metric("fma_populator_longest_stall_seconds")) is not None:
+        if (stall := await self.subject.metric(STALL)) is not None:
             self.stall = max(self.stall or 0, stall)
 
     async def fill(self):
@@ -323,14 +324,24 @@ class Scenario:
         return {"leases_lost": lost, "relist_mib": self.subject.mebibytes("VmHWM")}
 
     async def all_features(self):
-        """The peak memory of a new process, which has its own figure."""
+        """The peak memory and the longest stall of new processes, which are figures of their own."""
         await self.subject.terminate()
-        flags = "--steer-devices=true --idle-memory-budget=90%"
+        flags = "--steer-devices=true --idle-memory-budget=90% --min-ready=0s"
         self.subject = Subject(f"{self.command} {flags}", self.plane)
         launchers = self.pods - fleet.unrelated_pods(self.nodes)
         staged = await features.turn_on(self.admin, self.nodes, launchers)
         self.subject.check()
-        return {"all_features_mib": self.subject.mebibytes("VmHWM"), "staged_pods": staged}
+        peak, stall = self.subject.mebibytes("VmHWM"), await self.subject.metric(STALL)
+        # A new leader must allocate the whole fleet.
+        await self.subject.terminate()
+        self.subject = Subject(f"{self.command} {flags}", self.plane)
+        await eventually(lambda: self.subject.metric("fma_populator_launchers_wanted"), seconds=300)
+        await asyncio.sleep(3)
+        return {
+            "all_features_mib": max(peak, self.subject.mebibytes("VmHWM")),
+            "all_features_stall": max(stall, await self.subject.metric(STALL)),
+            "staged_pods": staged,
+        }
 
     async def _replaced(self, found, count=1):
         at, pods = await found.next(count)

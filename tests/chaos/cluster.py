@@ -11,12 +11,13 @@ from controller.sandbox.kubelet import Kubelet
 from tests.chaos.faults import REPLICA_USERS, Truce
 from tests.chaos.history import History
 from tests.support import audit
+from tests.support.chart import rendered
 from tests.support.proxy import FaultProxy
 from tests.support.reference import install_apis
 from tests.support.waiting import background, eventually
 from tests.support.webhook import Webhook
 
-NAMESPACE, HEALTHY = "chaos", "healthy"
+NAMESPACE, HEALTHY, TIGHT = "chaos", "healthy", "tight"
 
 
 class Cluster:
@@ -28,6 +29,8 @@ class Cluster:
         self.proxies = [FaultProxy(plane, self.api, user) for user in REPLICA_USERS]
         self.webhook = Webhook(plane, admin)
         self.histories = self.history, self.healthy_history = History(admin), History(self.healthy)
+        self.tight = admin.within(TIGHT)
+        self.tight_history = History(self.tight)
         self.truce = Truce()
         self.spells = []
         """From when to when the webhook of one namespace was the only trouble."""
@@ -46,7 +49,11 @@ class Cluster:
         cluster = cls(plane, admin, binder)
         await install_apis(admin)
         await admin.create_namespace()
-        await cluster.healthy.create_namespace()
+        for each in (cluster.healthy, cluster.tight):
+            await each.create_namespace()
+        for item in await rendered(TIGHT):
+            if item["kind"].startswith("Validating"):
+                await admin.apply(item)
         for server in (cluster.webhook, *cluster.proxies):
             await enter(server.serving())
         await enter(cluster._watchers)
@@ -63,9 +70,11 @@ class Cluster:
     async def _watch_and_open(self):
         """The history is watching before the controller can reach the cluster."""
         await eventually(self.history.server_is_ready)
-        for history in self.histories:
+        histories = (*self.histories, self.tight_history)
+        for history in histories:
             await self._watchers.enter_async_context(background(history.run()))
-        await eventually(lambda: all(history.started for history in self.histories))
-        for actor in (Kubelet(self.admin.within(""), 0.3), Binder(self._binder, launcher_for)):
+        await eventually(lambda: all(history.started for history in histories))
+        binders = (Binder(self._binder.within(each), launcher_for) for each in (NAMESPACE, TIGHT))
+        for actor in (Kubelet(self.admin.within(""), 0.3), *binders):
             await self._watchers.enter_async_context(background(actor.run()))
         await self.api.start()

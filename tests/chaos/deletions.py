@@ -3,11 +3,12 @@
 The controller sees each kind with a lag of its own. So a reason holds if it is true of any mix of
 the policies, node, config and Pods of the last `MEMORY_SECONDS`.
 
-Nodes in the run have room for every sound template, and there is no quota, no memory budget and no
+The judged namespaces stay within their share of any node, and there is no quota and no
 `--replace-stuck`. Lack of room, giving way, the budget and being stuck therefore excuse nothing.
 A finished launcher is not Ready.
 """
 
+import hashlib
 import math
 from collections import Counter, defaultdict
 from itertools import product
@@ -17,6 +18,7 @@ from tests.chaos.history import apply_change, in_order
 from tests.chaos.judge import MEMORY_SECONDS, asked, is_deletion
 
 POLICY, CONFIG = "LauncherPopulationPolicy", "LauncherConfig"
+_EMPTY = hashlib.sha256(b"[]").hexdigest()
 
 
 class Graces(NamedTuple):
@@ -63,13 +65,16 @@ def judge_deletions(changes, removed_by_users, graces):
         if is_warm and is_deletion(pod, change) and (pod.name, pod.version) not in removed_by_users:
             if reason := replay.reason(pod, change.at):
                 reasons[reason] += 1
+                reasons[f"{reason}, with sleepers"] += _holds_models(pod)
+                if reason == "surplus" and (empty := replay.empty_sibling(pod, change.at)):
+                    violations.append(f"the sleepers of {pod.name} went before the empty {empty}")
             else:
                 violations.append(
                     f"Ready launcher {pod.name} of {(pod.node, pod.config)}, with the image "
                     f"{pod.image}, was deleted for no listed reason"
                 )
         replay.apply(change)
-    return reasons, violations
+    return +reasons, violations
 
 
 class _Replay:
@@ -80,6 +85,8 @@ class _Replay:
         self._labels = {pair for node in nodes for pair in node["labels"].items()}
         self._configs = {change.name for change in changes if change.kind == CONFIG}
         self._sound, self._born = {}, {}
+        ends = (x for x in reversed(changes) if x.kind == "Pod" and not (x.new and x.new.live))
+        self._ends = {change.name: change.at for change in ends}
         self._leader = _Timeline(None)
         self._policies = _Timeline(({}, {}))
         """The policies, and the same with each suspect one as it was before its edit."""
@@ -151,6 +158,21 @@ class _Replay:
                 return "old template, replaced or surplus"
         return None
 
+    def empty_sibling(self, pod, now):
+        """A launcher that was as good but empty, for as long as this one has held models."""
+        crowds = [view.value for view in self._pods[_key(pod)].back_to(now - MEMORY_SECONDS)]
+        if not all(any(x.name == pod.name and _holds_models(x) for x in each) for each in crowds):
+            return None
+        empty = (
+            {x.name for x in each if x.hash == pod.hash and x.signature == _EMPTY and not x.bound}
+            for each in crowds
+        )
+        return min(set.intersection(*empty) - self.deleted_soon(now), default=None)
+
+    def deleted_soon(self, now):
+        """Deletes that were planned together may be sent in any order after a failure."""
+        return {name for name, at in self._ends.items() if at < now + MEMORY_SECONDS}
+
     def _kept(self, config, policies, node, now):
         """How many launchers these policies ask for on this node, or still hold in a grace."""
         as_written, as_meant = (asked(each.values(), node.value) for each in policies.value)
@@ -179,6 +201,10 @@ class _Replay:
             if pod.image in view.value:
                 return pod.image != view.value[0]
         return False
+
+
+def _holds_models(pod):
+    return pod.signature not in ("", _EMPTY)
 
 
 def _key(pod):

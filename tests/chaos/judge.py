@@ -169,7 +169,9 @@ def unsettled(state, current_hash):
         idle = [pod for pod in launchers[key] if not pod.bound]
         should = max(goal[key] - bound, 0) if key[0] in state["Node"] else 0
         usable = sum(pod.live and pod.ready and pod.hash == current_hash(*key) for pod in idle)
-        if not len(idle) == usable == should:
+        # A bound launcher of an old template keeps its replacement, if that exists already.
+        twins = sum(p.bound and p.live and p.hash != current_hash(*key) for p in launchers[key])
+        if len(idle) != usable or not should <= usable <= should + twins:
             problems.append(f"{key} should have {should} usable idle launchers, and has {idle}")
     return problems
 

@@ -13,6 +13,7 @@ from cache.errors import ApiError
 from tests.chaos.faults import until
 from tests.chaos.judge import MEMORY_SECONDS
 from tests.chaos.operations import GPU, POLICY, TYPOS, Actions, pool_policy, template
+from tests.support.evictions import evict
 
 KEYS = [f"quiet{number}" for number in range(4)]
 """Each is the name of a node, a config and a policy."""
@@ -72,6 +73,10 @@ class Mishaps(Actions):
                 "staged and promoted": self._promote,
                 "staged and aborted": lambda key: self._stage(key, self._tags[key] + 1),
                 "staged a missing image": lambda key: self._stage(key, "missing"),
+                "staged an image that crashes": lambda key: self._stage(key, "crashes"),
+                "each staged launcher evicted": self._evict_the_staged,
+                "a new image, and then a typo": self._roll_and_mistype,
+                "drained while malformed": self._drain_while_malformed,
                 "drain": lambda key: self._annotate("Node", key, "drain", True),
                 "driver upgrade": lambda key: self._set_upgrade_state(key, "drain-required"),
                 "driver upgrade queued": lambda k: self._set_upgrade_state(k, "upgrade-required"),
@@ -103,6 +108,25 @@ class Mishaps(Actions):
         await self._stage(key, self._tags[key] + 1)
         await until(partial(self._is_warm, key, ahead=1), 15)
         await self._roll(key)
+
+    async def _evict_the_staged(self, key):
+        await self._stage(key, tag := self._tags[key] + 1)
+        for _ in range(20):
+            for pod in self._history.pods(
+                lambda p: p.config == key and p.image.endswith(f":{tag}")
+            ):
+                with suppress(ApiError):
+                    await evict(self._admin, pod.name, **self._as_seen_idle(pod))
+            await anyio.sleep(0.2)
+
+    async def _roll_and_mistype(self, key):
+        await self._roll(key)
+        await until(partial(self._is_warm, key), 15)
+        await self._edit("missing", key)
+
+    async def _drain_while_malformed(self, key):
+        await self._edit("malformed", key)
+        await self._annotate("Node", key, "drain", True)
 
     async def _revert(self, key):
         await self._edit(self._tags[key], key)

@@ -22,6 +22,7 @@ TYPOS = ("label value", "config name", "count-per")
 _FLAWS = {
     "invalid": {"volumeMounts": [{"name": "none", "mountPath": "/x"}]},
     "mistyped-resource": {"resources": {"limits": {"nvidia.com/gpus": 1}}},
+    "malformed": {"name": "misnamed"},
     "oversized": {"resources": {"requests": {"memory": "5Ti"}}},
 }
 
@@ -38,7 +39,8 @@ def pool_policy(name, counts, pools, operator="In", ranges=None, typo=None):
 def template(name, tag="1", annotations=None):
     """The tag tells templates apart, and names the flaw of one that has any."""
     image = f"example.test/launcher:{tag}"
-    return objects.config(name, image, _FLAWS.get(tag), annotations=annotations)
+    notes = {"rollback-window": "4s", **(annotations or {})}
+    return objects.config(name, image, _FLAWS.get(tag), annotations=notes)
 
 
 class Actions:
@@ -92,7 +94,7 @@ class Operations(Actions):
     async def set_up(self):
         """The steady key always wants 3, so that a single extra create there is seen at once."""
         for port, name in enumerate((*CONFIGS, "steady", "race"), start=8005):
-            await self._admin.apply(objects.config(name))
+            await self._admin.apply(template(name))
             await self._admin.apply(objects.server_config(name, name, port))
         for name in ("steady", "race", "healthy"):
             await self._add_node(name, name)

@@ -14,8 +14,8 @@ import anyio
 
 from controller.cli.demo.command import launcher_for
 from controller.sandbox.objects import annotation
-from tests.chaos import judge
-from tests.chaos.cluster import HEALTHY, NAMESPACE, Cluster
+from tests.chaos import judge, tight
+from tests.chaos.cluster import HEALTHY, NAMESPACE, TIGHT, Cluster
 from tests.chaos.deletions import Graces, judge_deletions
 from tests.chaos.faults import Faults
 from tests.chaos.mishaps import Mishaps
@@ -28,7 +28,7 @@ from tests.support.waiting import background, eventually
 GRACES = Graces(node=3, policy=3, suspect=20)
 # Short timers, so that minutes of chaos cross each of them many times.
 FLAGS = (
-    f"--namespace={NAMESPACE},{HEALTHY}",
+    f"--namespace={NAMESPACE},{HEALTHY},{TIGHT}",
     f"--lease-namespace={NAMESPACE}",
     *SHORT_LEASE,
     "--watch-timeout=5s",
@@ -37,6 +37,8 @@ FLAGS = (
     f"--node-grace={GRACES.node}s",
     f"--policy-grace={GRACES.policy}s",
     f"--suspect-grace={GRACES.suspect}s",
+    "--demand-grace=5s",
+    "--min-ready=2s",
     # Few enough that the troubled namespace's keys could take them all.
     "--max-in-flight=8",
     "--replace-backoff-max=2s",
@@ -105,6 +107,8 @@ async def run_chaos(
         mishaps = Mishaps(cluster, Random(f"{seed} mishaps"), report.operations)
         await operations.set_up()
         await mishaps.set_up()
+        tight_nodes = tight.TightNodes(cluster, Random(f"{seed} tight"), report.operations)
+        await tight_nodes.set_up()
         replicas = Replicas(cluster.plane.folder, proxies, report.violations)
         stack.callback(replicas.stop)
         await eventually(lambda: history.now["Pod"])
@@ -122,6 +126,7 @@ async def run_chaos(
             tasks.start_soon(operations.run)
             tasks.start_soon(operations.race_binds_against_deletes)
             tasks.start_soon(mishaps.run)
+            tasks.start_soon(tight_nodes.run)
             for proxy in proxies if without_preconditions else ():
                 proxy.inject(strip_preconditions, "delete", "pods", times=10**9)
             for second in range(1, seconds + 1):
@@ -137,6 +142,7 @@ async def run_chaos(
             proxy.heal()
         await operations.put_in_order()
         await mishaps.put_in_order()
+        await tight_nodes.put_in_order()
         report.violations += await _wait_for_calm(cluster, report)
         _judge(cluster, bound, report)
         for line in replicas.logged_deletions(report.violations):
@@ -165,6 +171,7 @@ async def _wait_for_calm(cluster, report):
     while time.monotonic() - calm_since < QUIET_SECONDS:
         writes = sum(c.verb in audit.WRITES and c.resource != "leases" for c in log.calls())
         problems = [each for history in cluster.histories for each in problems_in(history)]
+        problems += tight.unsettled(cluster.tight_history.now)
         if problems or writes != seen:
             calm_since, seen = time.monotonic(), writes
         if calm_since - started > SETTLE_SECONDS:
@@ -179,6 +186,7 @@ def _judge(cluster, bound, report):
     waits = list(judge.shortages(cluster.healthy_history.changes, time.monotonic()))
     report.violations += [
         *judge.bound_deletions(history.changes, calls),
+        *judge.bound_deletions(cluster.tight_history.changes, ()),
         *judge.writes_without_the_lease(calls),
         *judge.slow_service(waits, cluster.spells, bound),
     ]

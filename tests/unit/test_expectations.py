@@ -73,6 +73,7 @@ def test_a_new_pod_with_a_deleted_ones_name_is_not_taken_for_it():
     pool.catch_up()
     namesake = structs.replace(gone, uid="another", version=10**6, requester="uid name")
     pool.engine.apply(Changed(gone, namesake), pool.now)
+    pool.settle(writing=False)
     assert namesake in pool.cluster.launchers(gone.key)
 
 

@@ -13,7 +13,7 @@ from controller.planning.plans import Progress
 from controller.reporting.rollouts import state_of
 from controller.sandbox.objects import GPU
 from tests.unit import builders
-from tests.unit.pool import Pool
+from tests.unit.pool import STEERED, Pool
 from tests.unit.test_sleepers import serve, visit
 
 NODES = ("n0", "n1", "n2")
@@ -53,7 +53,7 @@ def staged(pool):
 @pytest.mark.parametrize("restarts", [False, True])
 @pytest.mark.parametrize("seed", range(5))
 def test_a_burst_of_one_model_leaves_the_last_copies_of_the_others(seed, restarts):
-    pool, chance = fleet(2), random.Random(seed)
+    pool, chance = fleet(2, annotations=STEERED), random.Random(seed)
     for model, launcher in zip("bc", chance.sample(sorted(pool.launchers), 2), strict=True):
         visit(pool, launcher, model)
     for node in NODES:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import anyio
 
-from controller.cli.inspector import Inspector
+from controller.cli.inspector import Inspector, leader_state_from
 from controller.cli.promotion import prepare, promote
 from controller.sandbox import objects
 from controller.sandbox.admin import Admin, Json
@@ -192,7 +192,8 @@ class Story:
         self._staged = {
             name_of(pod) for pod in launchers if pod["spec"]["containers"][0]["image"] == _NEW_IMAGE
         }
-        inspector = Inspector(self._admin.client, (NAMESPACE,), NAMESPACE, {})
+        leader = await leader_state_from(self._admin.client, (NAMESPACE,), {})
+        inspector = Inspector(self._admin.client, (NAMESPACE,), NAMESPACE, {}, leader)
         await inspector.read()
         await promote(inspector.client, prepare(inspector, (NAMESPACE, CONFIG)))
         for node in _pool(1, 1):
