@@ -22,6 +22,8 @@ _CLUSTER_KINDS = {
     "ClusterRoleBinding",
     "CustomResourceDefinition",
     "DeviceClass",
+    "MutatingAdmissionPolicy",
+    "MutatingAdmissionPolicyBinding",
     "MutatingWebhookConfiguration",
     "Namespace",
     "Node",
@@ -32,11 +34,13 @@ _CLUSTER_KINDS = {
     "ValidatingAdmissionPolicyBinding",
 }
 _API_VERSIONS = {
+    "Deployment": "apps/v1",
     "DeviceClass": "resource.k8s.io/v1",
     "InferenceServerConfig": "fma.llm-d.ai/v1alpha1",
     "LauncherConfig": "fma.llm-d.ai/v1alpha1",
     "LauncherPopulationPolicy": "fma.llm-d.ai/v1alpha1",
     "Lease": "coordination.k8s.io/v1",
+    "PodDisruptionBudget": "policy/v1",
     "PodGroup": "scheduling.run.ai/v2alpha2",
     "ResourceClaim": "resource.k8s.io/v1",
     "ResourceClaimTemplate": "resource.k8s.io/v1",

@@ -43,6 +43,7 @@ async def serving(world):
     pod = requester("r1", "n1", "chat")
     pod["metadata"]["labels"] = {"app": "chat"}
     await world.admin.create(pod)
+    await eventually(lambda: world.admin.items("Pod", "model=chat"))
     await eventually(lambda: is_served(world))
     return (await bound(world))["r1"]
 

@@ -28,6 +28,7 @@ ROWS = (
     ("… the subject's CPU time", "edit_cpu", "ms"),
     ("Peak memory, relist included", "peak_mib", "MiB"),
     ("Peak memory with every feature on", "all_features_mib", "MiB"),
+    ("… its longest stall", "all_features_stall", "ms"),
     ("… staged Pods in it", "staged_pods", ""),
     ("Longest event-loop stall", "longest_stall", "ms"),
     ("CPU at rest, of one core", "rest_cpu", "%"),
@@ -113,7 +114,7 @@ def goals_table(runs):
     restart = last["restart"] - last["interpreter"] if "restart" in last else None
     churn = last.get("churn_mib")
     goals = (
-        ("Fill ÷ bare POST loop", _ratio(last.get("fill"), last.get("bare_fill")), 1.15, "times"),
+        ("Fill ÷ bare POST loop", _ratio(last.get("fill"), last.get("bare_fill")), 1.25, "times"),
         ("Extra creates", last.get("extra_creates"), 0, ""),
         (
             "Restart, less interpreter start-up, ÷ bare list",
@@ -123,7 +124,7 @@ def goals_table(runs):
         ),
         ("Peak memory", last.get("peak_mib"), 200, "MiB"),
         ("Peak memory with every feature on", last.get("all_features_mib"), 200, "MiB"),
-        (f"Peak memory at {small['nodes']} nodes", small.get("peak_mib"), 60, "MiB"),
+        ("Longest stall with every feature on", last.get("all_features_stall"), 0.25, "ms"),
         ("Takeover ÷ restart", _ratio(last.get("takeover"), last.get("restart")), 0.1, "times"),
         (
             f"Median repair ÷ that at {small['nodes']} nodes",

@@ -324,7 +324,7 @@ class Scenario:
         return {"leases_lost": lost, "relist_mib": self.subject.mebibytes("VmHWM")}
 
     async def all_features(self):
-        """The peak memory and the longest stall of new processes, which are figures of their own."""
+        """The peak memory and the longest stall of a new process."""
         await self.subject.terminate()
         flags = "--steer-devices=true --idle-memory-budget=90% --min-ready=0s"
         self.subject = Subject(f"{self.command} {flags}", self.plane)

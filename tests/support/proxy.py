@@ -121,7 +121,10 @@ class FaultProxy:
         self._tls = ssl.create_default_context(cafile=plane.certificate)
         self._held = {}
         self.rotate_token()
-        cluster = {"server": f"http://127.0.0.1:{self.port}"}
+        self._own_tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        self._own_tls.load_cert_chain(plane.certificate, plane.certificate.with_suffix(".key"))
+        cluster = {"server": f"https://127.0.0.1:{self.port}"}
+        cluster["certificate-authority"] = str(plane.certificate)
         write_kubeconfig(self.kubeconfig, cluster, {"tokenFile": str(self._token_file)})
 
     def inject(self, fault, verb=None, resource=None, *, times=1, when=None):
@@ -171,7 +174,7 @@ class FaultProxy:
         timeout = aiohttp.ClientTimeout(total=600)
         async with aiohttp.ClientSession(connector=connector, timeout=timeout) as self._session:
             await runner.setup()
-            await web.TCPSite(runner, "127.0.0.1", self.port).start()
+            await web.TCPSite(runner, "127.0.0.1", self.port, ssl_context=self._own_tls).start()
             try:
                 yield self
             finally:

@@ -119,7 +119,9 @@ class Story:
         await self._admin.create_namespace()
         for name, resources in FLEET.items():
             await self._admin.create(objects.node(name, resources, labels_of(resources)))
-        await self._admin.apply(objects.config(CONFIG, annotations={"steer": "true"}))
+        await self._admin.apply(
+            objects.config(CONFIG, annotations={"steer": "true", "rollback-window": "0s"})
+        )
         await self._admin.apply(objects.server_config("chat", CONFIG))
         await self._admin.apply(objects.server_config("code", CONFIG, port=8006))
 
