@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: install demo test lint chaos bench bench-engine bench-limits bench-starts generate check-packages
+.PHONY: install demo test lint chaos bench bench-engine bench-limits bench-simulated bench-starts generate check-packages
 
 install: .venv/demo.stamp
 
@@ -29,6 +29,9 @@ bench-engine: .venv/dev.stamp
 
 bench-limits: .venv/dev.stamp
 	$(BIN)/python -m tests.bench.limits
+
+bench-simulated: .venv/dev.stamp
+	$(BIN)/python -m tests.bench.simulated $(ARGS)
 
 bench-starts: .venv/dev.stamp
 	$(BIN)/python -m tests.starts $(ARGS)

@@ -6,6 +6,20 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: restricted
 ---
+# Source: launcher-populator/templates/priority-class.yaml
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: "preloader.launcher-populator.launcher-populator"
+  labels:
+    app.kubernetes.io/instance: launcher-populator
+    app.kubernetes.io/name: launcher-populator
+    app.kubernetes.io/version: 0.3.0
+# Below any requester, and below the -10 at which cluster-autoscaler disregards a Pod.
+value: -100
+preemptionPolicy: Never
+description: Preloaders, which give their GPUs up to any other Pod.
+---
 # Source: launcher-populator/templates/disruption-budget.yaml
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -15,7 +29,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
@@ -33,7 +47,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
 ---
 # Source: launcher-populator/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -43,7 +57,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
 rules:
   - apiGroups: [""]
     resources: [nodes]
@@ -52,13 +66,19 @@ rules:
     resources: [pods]
     verbs: [list]
   - apiGroups: [resource.k8s.io]
-    resources: [resourceslices]
+    resources: [resourceslices, resourceclaims]
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [events]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [resourcequotas]
+    verbs: [list, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
     verbs: [create]
   - apiGroups: [fma.llm-d.ai]
     resources: [launcherpopulationpolicies, launcherconfigs, inferenceserverconfigs]
@@ -85,7 +105,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "launcher-populator:launcher-populator"}
 subjects:
   - kind: ServiceAccount
@@ -101,7 +121,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
@@ -127,7 +147,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "lease:launcher-populator"}
 subjects:
   - kind: ServiceAccount
@@ -143,7 +163,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
 spec:
   clusterIP: None
   # A replica that is not ready is the one whose metrics matter most.
@@ -165,7 +185,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
 spec:
   replicas: 2
   strategy:
@@ -179,7 +199,7 @@ spec:
       labels:
         app.kubernetes.io/instance: launcher-populator
         app.kubernetes.io/name: launcher-populator
-        app.kubernetes.io/version: 0.2.0
+        app.kubernetes.io/version: 0.3.0
     spec:
       serviceAccountName: "launcher-populator"
       # A Service named "populator-metrics" would otherwise set POPULATOR_METRICS_PORT.
@@ -199,7 +219,7 @@ spec:
               app.kubernetes.io/instance: "launcher-populator"
       containers:
         - name: populator
-          image: "launcher-populator:0.2.0"
+          image: "launcher-populator:0.3.0"
           imagePullPolicy: IfNotPresent
           env:
             - name: POD_NAMESPACE
@@ -212,6 +232,10 @@ spec:
               value: launcher-populator
             - name: POPULATOR_METRICS_PORT
               value: "8002"
+            - name: POPULATOR_PRELOADER_IMAGE
+              value: launcher-populator:0.3.0
+            - name: POPULATOR_PRELOADER_PRIORITY_CLASS
+              value: preloader.launcher-populator.launcher-populator
           ports:
             - name: metrics
               containerPort: 8002
@@ -247,7 +271,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
 spec:
   failurePolicy: Ignore
   matchConstraints:
@@ -278,7 +302,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
 spec:
   policyName: "bound-launchers.launcher-populator.launcher-populator"
   validationActions: [Deny]

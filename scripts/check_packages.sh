@@ -14,5 +14,9 @@ env/bin/launcher-populator render -f "$root/manifests/examples/basic.yaml" --nod
 pip uninstall --yes launcher-populator
 
 pip wheel --no-deps --wheel-dir . "$root"
-pip install -c "$root/constraints.txt" "$(echo ./launcher_populator-*.whl)[demo]"
+# The demo starts the controller, here at the lowest versions that we declare.
+sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([0-9.]*\).*/\1==\2/p' "$root/pyproject.toml" >lowest.txt
+grep -q prometheus-client lowest.txt
+grep -v -F "$(cut -d= -f1 lowest.txt | sed 's/$/==/')" "$root/constraints.txt" >others.txt
+pip install -r lowest.txt -c others.txt "$(echo ./launcher_populator-*.whl)[demo]"
 env/bin/launcher-populator demo

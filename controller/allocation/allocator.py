@@ -13,6 +13,9 @@ from controller.allocation.memory_budget import Division, divide
 from controller.allocation.quota import QuotaVictims
 from controller.allocation.reasons import DeleteReason
 from controller.allocation.shares import Shares
+from controller.allocation.spares.carrying import Carrying
+from controller.allocation.spares.dispatcher import Dispatcher
+from controller.allocation.spares.stock import Stock
 from controller.allocation.takeover import grace_surplus
 from controller.allocation.targets import NO_TARGET, Target, targets_of
 from controller.model.names import Key
@@ -30,6 +33,9 @@ class Allocator:
         self.shares = Shares(cluster)
         self.devices = DeviceOffers(cluster)
         self.quota = QuotaVictims(cluster)
+        self.stock = Stock(cluster)
+        self.carrying = Carrying(cluster, self.stock)
+        self.dispatcher = Dispatcher(cluster, self.stock, self.carrying)
         self.lists_wanted: dict[str, bool] = {}
         """The nodes whose Pods must be listed, each with whether a requester waits for that."""
         self._cluster = cluster
@@ -45,11 +51,13 @@ class Allocator:
 
     @property
     def wake_at(self) -> float | None:
-        return self._timers.first()
+        moments = self._timers.first(), self.stock.timers.first()
+        return min((at for at in moments if at is not None), default=None)
 
     @property
     def has_work(self) -> bool:
-        return bool(self._dirty or self._policies_changed or not self._is_balanced)
+        for_spares = self.stock.has_work or self.carrying.to_revisit
+        return bool(self._dirty or self._policies_changed or not self._is_balanced or for_spares)
 
     @property
     def is_placing(self) -> bool:
@@ -57,11 +65,13 @@ class Allocator:
         return bool(self.shares.totals) and self.has_work
 
     def touch_nodes(self, nodes: Iterable[str]) -> None:
-        self._dirty.update(dict.fromkeys(nodes, True))
+        # A set's order differs between processes, and `simulate` must give the same answer in each.
+        self._dirty.update(dict.fromkeys(sorted(nodes), True))
 
     def touch_policies(self) -> None:
         """For a change of any policy, config or dry run."""
         self._policies_changed = True
+        self.stock.touch(self._cluster.inventory.server_configs)
 
     def take_up(self, served: str, *, gives_grace: bool) -> None:
         self.touch_nodes(self._cluster.types.nodes)
@@ -89,6 +99,8 @@ class Allocator:
     def step(self, now: float, synced: Callable[[str], bool]) -> set[Key]:
         """Does a slice of the work that is due. Returns the keys to plan again."""
         self.touch_nodes(node for node, _ in self._timers.due(now))
+        self.touch_nodes(self.stock.step(now) | self.carrying.to_revisit)
+        self.carrying.to_revisit = set()
         if self._policies_changed:
             self._policies_changed, self._balancing, self._is_balanced = False, None, False
             self.touch_nodes(self.shares.refresh(synced))
@@ -104,7 +116,7 @@ class Allocator:
         if self._balancing is None and self.shares.moved:
             moved |= self.shares.moved
             self._dirty = (
-                dict.fromkeys((key.node for key in self.shares.moved), False) | self._dirty
+                dict.fromkeys(sorted(key.node for key in self.shares.moved), False) | self._dirty
             )
             self.shares.moved = set()
         return moved
@@ -120,6 +132,9 @@ class Allocator:
             self._grace_surplus(name, now)
         if cluster.options.steer_devices:
             self.devices.update(name)
+        self.stock.update(name)
+        carried, retries_at = self.carrying.update(name, now)
+        moments += retries_at
 
         account, division, suspect_until, targets = None, None, None, {}
         contested = cluster.occupancy.has_unschedulable(name)
@@ -149,7 +164,7 @@ class Allocator:
             self._timers.cancel(name)
         before = self._targets.get(name, {})
         put(self._targets, name, targets or None)
-        return {key for key in (*before, *targets) if before.get(key) != targets.get(key)}
+        return carried | {x for x in (*before, *targets) if before.get(x) != targets.get(x)}
 
     def _divide(self, account: NodeAccount, now: float) -> tuple[Division | None, float | None]:
         """Also returns until when the budget is suspect, if it is."""

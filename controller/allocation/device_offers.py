@@ -8,18 +8,13 @@ from itertools import chain
 from typing import NamedTuple
 
 from controller.allocation.sleepers import is_warm, reachable
-from controller.model.devices import NVIDIA_DRIVER
+from controller.launcher.preloader_pod import selecting_uuids
 from controller.model.names import Ref
 from controller.state.cluster import Cluster
 from controller.state.counting import put
 
 MOST_EXPRESSION_BYTES = 10 * 1024
 _PLAIN_UUID = re.compile(r"[-\w]{1,64}", re.ASCII)
-# A selector that raises an error stops the allocation, so each lookup is guarded.
-_EXPRESSION = (
-    f'device.driver == "{NVIDIA_DRIVER}" && "uuid" in device.attributes["{NVIDIA_DRIVER}"] && '
-    f'device.attributes["{NVIDIA_DRIVER}"].uuid in [{{}}]'
-)
 
 _Rank = tuple[bool, int]
 """Whether a node lacks a warm launcher, and the sleepers on its least crowded free GPUs."""
@@ -80,20 +75,21 @@ class DeviceOffers:
         listed = list(filter(_PLAIN_UUID.fullmatch, cluster.slices.uuids(node)))
         if not listed or node not in cluster.types.nodes:
             return None
-        in_use, has_warm = cluster.occupancy.gpus_in_use(node), False
-        asleep: dict[Ref, set[str]] = {}
-        crowd: Counter[str] = Counter()
-        for launcher in cluster.occupancy.launchers_on(node):
-            crowd.update(gpu for x in cluster.inventory.sleepers(launcher) or () for gpu in x.gpus)
-            if cluster.is_steered(launcher.key):
-                has_warm |= is_warm(cluster, launcher)
-                for model, sleeper in reachable(cluster, launcher, in_use):
-                    if sleeper.gpus and all(gpu in listed for gpu in sleeper.gpus):
-                        asleep.setdefault((launcher.namespace, model), set()).update(sleeper.gpus)
+        in_use, launchers = cluster.gpus.taken(node), list(cluster.occupancy.launchers_on(node))
+        sleepers = (x for each in launchers for x in cluster.inventory.sleepers(each) or ())
+        crowd = Counter(gpu for each in sleepers for gpu in each.gpus)
+        steered = [each for each in launchers if cluster.is_steered(each.key)]
+        has_warm, asleep = any(is_warm(cluster, each) for each in steered), {}
+        for model, found in reachable(cluster, steered, in_use).items():
+            sets = [x.instance.gpus for x in found if {*x.instance.gpus} <= {*listed}]
+            # A claim takes any GPUs of a class, so of sets that it could mix only one is offered.
+            exact = max(sets, key=len, default=())
+            if gpus := exact if len(exact) > 1 else {gpu for each in sets for gpu in each}:
+                asleep[model] = tuple(sorted(gpus))
         free = [gpu for gpu in listed if gpu not in in_use]
         fewest = min((crowd[gpu] for gpu in free), default=0)
         return _Offer(
-            {model: tuple(sorted(gpus)) for model, gpus in asleep.items()},
+            asleep,
             (not has_warm, fewest),
             tuple(gpu for gpu in free if crowd[gpu] == fewest),
         )
@@ -101,10 +97,10 @@ class DeviceOffers:
 
 def selecting(uuids: Iterable[str]) -> str:
     """Returns a CEL expression for as many of the first UUIDs as fit."""
-    room, literals = MOST_EXPRESSION_BYTES - len(_EXPRESSION), set()
-    for literal in map(json.dumps, uuids):
-        if (room := room - len(literal) - 1) < 0:
+    room, chosen = MOST_EXPRESSION_BYTES - len(selecting_uuids(())), set()
+    for uuid in uuids:
+        if (room := room - len(json.dumps(uuid)) - 1) < 0:
             break
-        literals.add(literal)
+        chosen.add(uuid)
     # A class with no selector would match every device.
-    return _EXPRESSION.format(",".join(sorted(literals))) if literals else "false"
+    return selecting_uuids(chosen) if chosen else "false"

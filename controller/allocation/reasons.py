@@ -14,6 +14,7 @@ class DeleteReason(Enum):
     ORPHANED = "admission stripped its identity"
     UNSTAGED = "no longer staged"
     GAVE_WAY = "gave way to another launcher"
+    STRAY_INSTANCE = "a preloader left an instance in it"
     OVER_BUDGET = "over the idle memory budget"
 
 

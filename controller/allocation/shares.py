@@ -57,7 +57,7 @@ class Shares:
             return desired
         return tuple(
             structs.replace(each, count=self._share(key, each), clamped=False)
-            if (key.namespace, each.policy) in self._policies
+            if Ref(key.namespace, each.policy) in self._policies
             else each
             for each in desired
         )
@@ -80,7 +80,7 @@ class Shares:
                 gone = self.totals.pop(ref, None)
                 nodes.update(gone.spread.shares if gone else ())
         for ref in sorted(each for each in wanted if synced(each[0][0])):
-            rule, revision = rules[ref[0]], self._cluster.revisions.get((ref[0][0], ref[1]))
+            rule, revision = rules[ref[0]], self._cluster.revisions.get(Ref(ref[0][0], ref[1]))
             if (total := self.totals.get(ref)) is None:
                 is_saved = ref in history.shares
                 spread = Spread(0, history.shares.setdefault(ref, {}))
@@ -229,7 +229,7 @@ class Shares:
             return
         others = [
             structs.replace(each, count=0)
-            if (key.namespace, each.policy) in self._policies
+            if Ref(key.namespace, each.policy) in self._policies
             else each
             for each in cluster.desired(key)
         ]
@@ -264,7 +264,7 @@ class Shares:
             moments.append(until)
 
     def _share(self, key: Key, desired: DesiredCount) -> int:
-        ref = ((key.namespace, desired.policy), key.config)
+        ref = (Ref(key.namespace, desired.policy), key.config)
         if total := self.totals.get(ref):
             return total.spread.shares.get(key.node) or total.outside.get(key.node, 0)
         return min(self._history.shares.get(ref, {}).get(key.node, 0), desired.count)

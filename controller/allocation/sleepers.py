@@ -1,12 +1,20 @@
 """Which sleeping models a new requester could wake, and the labels that lead it to them."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
+from typing import NamedTuple
 
 from controller.allocation.key_view import Role, role_in
 from controller.model import names
 from controller.model.instances import Instance
+from controller.model.names import Key, Ref
 from controller.model.pods import Launcher
 from controller.state.cluster import Cluster
+from controller.state.gpus import FreeGpus, HandOut
+
+
+class Sleeper(NamedTuple):
+    launcher: Launcher
+    instance: Instance
 
 
 def is_warm(cluster: Cluster, launcher: Launcher) -> bool:
@@ -15,7 +23,7 @@ def is_warm(cluster: Cluster, launcher: Launcher) -> bool:
 
 
 def out_of_reach(
-    cluster: Cluster, launcher: Launcher, sleeper: Instance, gpus_in_use: Container[str]
+    cluster: Cluster, launcher: Launcher, sleeper: Instance, taken: Container[str]
 ) -> str:
     """Returns why no requester can wake this sleeper now, or nothing if one can."""
     if launcher.requester:
@@ -26,27 +34,87 @@ def out_of_reach(
         return "its launcher is not of the current template"
     if not cluster.inventory.models_of(launcher, sleeper):
         return "no InferenceServerConfig has its modelServerConfig any more"
-    if any(gpu in gpus_in_use for gpu in sleeper.gpus):
-        return "a requester has its GPU"
+    if cluster.inventory.has_failed_wake(launcher, sleeper):
+        return "a wake of its model failed on this node"
+    if any(gpu in taken for gpu in sleeper.gpus):
+        return "another Pod has its GPU"
     return ""
 
 
 def reachable(
-    cluster: Cluster, launcher: Launcher, gpus_in_use: Container[str]
-) -> list[tuple[str, Instance]]:
-    """Returns each sleeper in reach, once for each InferenceServerConfig that it counts for."""
-    return [
-        (model, sleeper)
-        for sleeper in cluster.inventory.sleepers(launcher) or ()
-        if not out_of_reach(cluster, launcher, sleeper, gpus_in_use)
-        for model in cluster.inventory.models_of(launcher, sleeper)
-    ]
+    cluster: Cluster, launchers: Iterable[Launcher], taken: Container[str]
+) -> dict[Ref, list[Sleeper]]:
+    """Returns the sleepers in reach, under each InferenceServerConfig that they count for."""
+    found: dict[Ref, list[Sleeper]] = {}
+    for launcher in launchers:
+        for instance in cluster.inventory.sleepers(launcher) or ():
+            if not out_of_reach(cluster, launcher, instance, taken):
+                for model in cluster.inventory.models_of(launcher, instance):
+                    found.setdefault(model.ref, []).append(Sleeper(launcher, instance))
+    return found
+
+
+def spares_among(sleepers: list[Sleeper], free: FreeGpus) -> list[Sleeper]:
+    """Returns one of a model's sleepers on a node for each start that would be hot there now."""
+    if free.hand_out in (HandOut.UNORDERED, HandOut.UNKNOWN):
+        covered = {x.instance.gpus for x in sleepers if len(x.instance.gpus) == 1}
+        if 0 < free.number <= len(covered):
+            return sleepers[:1]
+    spares: list[Sleeper] = []
+    while spare := next((x for x in sleepers if _is_sure(x.instance.gpus, free)), None):
+        spares.append(spare)
+        free = free.without(gpus := {*spare.instance.gpus})
+        others = (each for each in sleepers if each.launcher is not spare.launcher)
+        sleepers = [each for each in others if gpus.isdisjoint(each.instance.gpus)]
+    return spares
 
 
 def steering_labels(
-    cluster: Cluster, launcher: Launcher, gpus_in_use: Container[str]
-) -> tuple[str, ...]:
-    if not is_warm(cluster, launcher):
-        return ()
-    asleep = {names.asleep_label(model) for model, _ in reachable(cluster, launcher, gpus_in_use)}
-    return tuple(sorted({names.WARM, *asleep}))
+    cluster: Cluster, key: Key, launchers: Iterable[Launcher]
+) -> dict[str, set[str]]:
+    """Returns the labels of a key's warm launchers, by UID."""
+    warm, inventory = [each for each in launchers if is_warm(cluster, each)], cluster.inventory
+    labels: dict[str, set[str]] = {each.uid: set() for each in warm}
+    if warm and (uid := _stands_for_node(cluster, key, warm)) in labels:
+        labels[uid].add(names.WARM)
+    if not any(map(inventory.sleepers, warm)):
+        return labels
+    free = cluster.gpus.free(key.node, taken := cluster.gpus.taken(key.node))
+    for model, sleepers in reachable(cluster, warm, taken).items():
+        for each in sleepers:
+            labels[each.launcher.uid].add(names.asleep_label(model.name))
+        # Under DRA, the DeviceClass leads to the GPU.
+        if free.hand_out is not HandOut.AIMED and (spares := spares_among(sleepers, free)):
+            labels[spares[0].launcher.uid].add(names.asleep_label(model.name, names.NEXT_PREFIX))
+    for launcher in warm:
+        for instance in (x for x in inventory.sleepers(launcher) or () if x.wake_failed):
+            for each_model in inventory.models_of(launcher, instance):
+                labels[launcher.uid].add(names.asleep_label(each_model.name, names.FAILED_PREFIX))
+    return labels
+
+
+def _is_sure(gpus: tuple[str, ...], free: FreeGpus) -> bool:
+    if free.hand_out is HandOut.AIMED:
+        return bool(gpus) and {*gpus} <= {*free.known}
+    return bool(gpus) and free.are_next(gpus)
+
+
+def _stands_for_node(cluster: Cluster, key: Key, warm: list[Launcher]) -> str:
+    """The scheduler adds an affinity's weight for each Pod, so one alone has the `warm` label."""
+    others = [
+        each
+        for each in cluster.occupancy.launchers_on(key.node)
+        if each.namespace == key.namespace and each.config != key.config and each.ready
+    ]
+    labelled = [x for x in (*warm, *others) if names.WARM in x.steering_labels]
+
+    def last_used(launcher: Launcher) -> tuple[int, str]:
+        """One that is bound again and again would have to hand the label on each time."""
+        sleepers = cluster.inventory.sleepers(launcher) or ()
+        return max((each.last_used for each in sleepers), default=0), launcher.name
+
+    for group in (labelled, (*warm, *others)):
+        for each in sorted(group, key=last_used):
+            if cluster.is_steered(each.key) and is_warm(cluster, each):
+                return each.uid
+    return ""

@@ -92,6 +92,12 @@ NAMESPACES = Kind(
     "team-a,team-b",
     repeats=True,
 )
+NAMES = Kind(
+    "NAME[,NAME]",
+    _checked(_namespaces, lambda names: all(map(is_object_name, names))),
+    "a list of object names",
+    "one,other",
+)
 SWITCH = Kind(
     "[true|false]",
     lambda text: click.BOOL(_checked(str, str.strip)(text)),

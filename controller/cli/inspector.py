@@ -1,7 +1,7 @@
 """Runs the controller's engine on what can be read from the cluster. It writes nothing."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -14,8 +14,10 @@ from cache.credentials import Credentials, CredentialsError
 from cache.errors import ApiError
 from cache.informer import Informer, Tuning
 from cache.resources import PODS, Resource
+from controller.allocation.account import budget_of
+from controller.cli.admission_policies import admission_policies
 from controller.cli.connection import home_namespace, namespaces_from, source_from
-from controller.cli.errors import BadInput, Failure
+from controller.cli.errors import BadInput, Failure, warn
 from controller.cli.flags import without_defaults
 from controller.cli.leader_state import LeaderState, read_leader_state
 from controller.cli.shared_flags import given_fields
@@ -26,12 +28,15 @@ from controller.engine.engine import Engine
 from controller.engine.term import Term
 from controller.model import names
 from controller.model.names import Key, Ref
+from controller.model.requesters import Requester
+from controller.model.server_configs import ServerConfig
 from controller.planning.plans import Decision
 from controller.reporting.counts import CountIndex
 from controller.reporting.readiness import Assessment, assess, pool_is_ready
 from controller.runtime.client_identity import user_agent
-from controller.runtime.kinds import BUDGETS
+from controller.runtime.kinds import BUDGETS, QUOTAS, RESOURCE_CLAIMS
 from controller.runtime.server_clock import ServerClock
+from controller.runtime.settings import ALL_NAMESPACES
 from controller.runtime.telemetry.health import Health
 from controller.runtime.telemetry.logs import silence_logs
 from controller.runtime.watches import Caches
@@ -40,6 +45,7 @@ from controller.state.options import Options
 from controller.state.revisions import DryRun, DryRunResult
 
 _NAMESPACES = Resource("v1", "namespaces", namespaced=False)
+_DISPENSABLE = (BUDGETS, QUOTAS, RESOURCE_CLAIMS)
 
 
 class Inspector:
@@ -50,8 +56,12 @@ class Inspector:
         home: str,
         values: dict[str, Any],
         leader: LeaderState | None = None,
+        neighbours: tuple[str, ...] = (),
     ) -> None:
-        """`values` are the command's flags. Where they say nothing, the leader's options hold."""
+        """`values` are the command's flags. Where they say nothing, the leader's options hold.
+
+        `neighbours` are namespaces to read as well, and not to show.
+        """
         self.client, self.namespaces = client, namespaces
         self.home = home
         """The namespace of an object that names none."""
@@ -59,7 +69,8 @@ class Inspector:
         self.clock = ServerClock(Clock(), client)
         self._given = given_fields(Options, without_defaults(values))
         options = replace(self.leader.options(), **self._given)
-        self.engine = Engine(options, Setup(namespaces))
+        read = tuple(dict.fromkeys((*namespaces, *neighbours)))
+        self.engine = Engine(options, Setup(ALL_NAMESPACES if "" in read else read))
         self.cluster = self.engine.cluster
         self.caches = Caches(client, self.engine, Tuning(), self.clock, Health(self.clock))
         self.decisions: dict[Key, Decision] = {}
@@ -67,6 +78,7 @@ class Inspector:
         self.absent_namespaces: list[str] = []
         self.namespace_doubts: dict[str, str] = {}
         """Why we cannot tell whether an empty namespace exists."""
+        self.has_steering_api = True
         self._values = values
 
     async def read(self) -> None:
@@ -75,6 +87,7 @@ class Inspector:
         if failure := next(filter(None, outcomes), None):
             raise Failure(failure)
         await self._look_up_empty_namespaces()
+        self.has_steering_api = await admission_policies(self.client, "mutating", "") is not None
         await self.start()
 
     async def reread_leader(self) -> None:
@@ -88,7 +101,8 @@ class Inspector:
 
     async def start(self) -> None:
         """Decides afresh, from the histories that were last read."""
-        histories = {name: self.leader.history_for(name) for name in self.namespaces_in_use()}
+        in_use = {ref.namespace for ref in (*self.cluster.configs, *self.cluster.policies)}
+        histories = {name: self.leader.history_for(name) for name in in_use}
         lead = Lead({name: each for name, each in histories.items() if each}, preview=True)
         self.engine.apply(lead, self.clock.now())
         await self.assume_dry_runs()
@@ -105,7 +119,7 @@ class Inspector:
 
     def is_whole(self) -> bool:
         """Whether every list is whole, so that `decide` can tell anything."""
-        return self.cluster.listed == set(self.namespaces)
+        return self.cluster.listed == set(self.cluster.served)
 
     def apply(self, change: Change) -> None:
         self.engine.apply(change, self.clock.now())
@@ -124,7 +138,8 @@ class Inspector:
         """Runs the engine until it is idle, and returns the plan of every key."""
         run_until_idle(self.engine, now := self.clock.now())
         decision = self.term.launchers.decision
-        self.decisions = {key: decision(key, now) for key in sorted(self.cluster.keys())}
+        keys = (key for key in self.cluster.keys() if self.shows(key.namespace))  # noqa: SIM118
+        self.decisions = {key: decision(key, now) for key in sorted(keys)}
         return self.decisions
 
     def assessments(self) -> list[Assessment]:
@@ -132,19 +147,46 @@ class Inspector:
         return list(assess(self.cluster, self.counts, self.namespaces_in_use(), self.clock.now()))
 
     def namespaces_in_use(self) -> set[str]:
-        return {ref[0] for ref in (*self.cluster.configs, *self.cluster.policies)}
+        return {
+            ref.namespace for ref in self.shown((*self.cluster.configs, *self.cluster.policies))
+        }
+
+    def shows(self, namespace: str) -> bool:
+        return self.namespaces == ALL_NAMESPACES or namespace in self.namespaces
+
+    def shown(self, refs: Iterable[Ref]) -> list[Ref]:
+        return sorted(ref for ref in refs if self.shows(ref.namespace))
+
+    def models(self) -> list[ServerConfig]:
+        models = self.cluster.inventory.server_configs
+        return [models[ref] for ref in self.shown(models)]
+
+    def requesters(self) -> list[Requester]:
+        """Returns those that are on a node."""
+        occupancy = self.cluster.occupancy
+        on_nodes = (each for node in occupancy.nodes() for each in occupancy.requesters_on(node))
+        return [each for each in on_nodes if self.shows(each.namespace)]
+
+    def budget_neighbours(self) -> tuple[str, ...]:
+        """Returns the leader's other namespaces, if an idle memory budget is shared with them."""
+        cluster, histories = self.cluster, self.leader.histories.values()
+        if all(budget_of(cluster, node) is None for node in cluster.types.nodes.values()):
+            return ()
+        return tuple(sorted({x for each in histories for x in each.served if not self.shows(x)}))
 
     def decision(self, key: Key) -> Decision:
         """Also for a key that wants and has nothing. Call `decide` first."""
         return self.decisions.get(key) or self.term.launchers.decision(key, self.clock.now())
 
     def is_ready(self) -> bool:
-        return pool_is_ready(self.assessments(), self.counts)
+        return pool_is_ready(
+            self.assessments(), map(self.counts.of_config, self.shown(self.counts.configs()))
+        )
 
     def policy_errors(self) -> list[str]:
         return [
             f"policy {self.title(*ref)} is invalid: {error}"
-            for ref in sorted(self.cluster.policies)
+            for ref in self.shown(self.cluster.policies)
             for error in self.cluster.policy_errors(ref)
         ]
 
@@ -157,7 +199,11 @@ class Inspector:
         except ApiError as error:
             informer.note_failure(error)
             is_needed = informer in self.caches.required or error.status not in (403, 404)
-            if is_needed and not informer.scope.selector and informer.scope.resource != BUDGETS:
+            if (
+                is_needed
+                and not informer.scope.selector
+                and informer.scope.resource not in _DISPENSABLE
+            ):
                 return error.advice(informer.scope.resource)
         return ""
 
@@ -210,6 +256,15 @@ async def inspecting(
             default = (values["namespace"] or (home,))[0]
             inspector = Inspector(client, namespaces, default, values, leader)
             await inspector.read()
+            if neighbours := inspector.budget_neighbours():
+                wider = Inspector(client, namespaces, default, values, leader, neighbours)
+                try:
+                    await wider.read()
+                    inspector = wider
+                except Failure as error:
+                    warn(
+                        f"other namespaces share the idle memory budget, and are left out: {error}"
+                    )
             yield inspector
     except CredentialsError as error:
         raise BadInput(str(error)) from None

@@ -3,13 +3,16 @@
 from typing import NamedTuple
 
 from cache.client import Client
+from cache.clock import Clock
 from cache.errors import ApiError
 from cache.protocol import pages, read_object
+from controller.cli.leases import complaint_about, read_lease
 from controller.model import names
 from controller.model.fields import InvalidError, Json
 from controller.model.names import Ref
 from controller.runtime.kinds import CONFIG_MAPS
 from controller.runtime.leader.history_store import LABELS, SUFFIX, history_name, packed_in
+from controller.runtime.server_clock import ServerClock
 from controller.state import saved
 from controller.state.options import Options
 
@@ -24,7 +27,7 @@ class LeaderState(NamedTuple):
     """Why none could be read, if there may be one."""
     unrelated: tuple[Ref, ...] = ()
     """The ConfigMaps of the releases that serve other namespaces."""
-    lease: Ref = ("", names.PROGRAM)
+    lease: Ref = Ref("", names.PROGRAM)
     """As the flags give it."""
 
     def history_for(self, namespace: str) -> saved.Saved | None:
@@ -41,13 +44,13 @@ class LeaderState(NamedTuple):
         """Returns where the Leases of the controllers that serve a namespace should be."""
         serving = [lease_of(ref) for ref, x in self.histories.items() if _serves(x, namespace)]
         given, name = self.lease
-        likely = [(each, name) for each in ([given] if given else [namespace, names.PROGRAM])]
+        likely = [Ref(each, name) for each in ([given] if given else [namespace, names.PROGRAM])]
         taken = {*map(lease_of, (*self.histories, *self.unrelated))}
         return serving + [ref for ref in dict.fromkeys(likely) if ref not in taken]
 
 
 def lease_of(config_map: Ref) -> Ref:
-    return config_map[0], config_map[1].removesuffix(SUFFIX)
+    return Ref(config_map.namespace, config_map.name.removesuffix(SUFFIX))
 
 
 def _serves(history: saved.Saved, namespace: str) -> bool:
@@ -74,7 +77,7 @@ async def read_leader_state(
     histories, unrelated = {}, []
     # The one that was written last comes first, as an uninstalled release leaves its own behind.
     for item in sorted(found, key=lambda each: -int(each["metadata"]["resourceVersion"])):
-        ref = (item["metadata"]["namespace"], item["metadata"]["name"])
+        ref = Ref(item["metadata"]["namespace"], item["metadata"]["name"])
         try:
             history = saved.decode(packed_in(item))
         except InvalidError as error:
@@ -84,8 +87,32 @@ async def read_leader_state(
             histories[ref] = history
         else:
             unrelated.append(ref)
-    lease = (lease_namespace, lease_name or names.PROGRAM)
+    histories = await _of_lease_holders(client, histories)
+    lease = Ref(lease_namespace, lease_name or names.PROGRAM)
     return LeaderState(histories, "" if histories else problem, tuple(unrelated), lease)
+
+
+async def _of_lease_holders(
+    client: Client, histories: dict[Ref, saved.Saved]
+) -> dict[Ref, saved.Saved]:
+    """Leaves out a history whose namespaces a release with a better claim to a Lease serves.
+
+    It may be a copy, or have been left behind by a release that is gone.
+    """
+    if len(histories) < 2:
+        return histories
+    now, ranks = ServerClock(Clock(), client).now, {}
+    for ref in histories:
+        lease = await read_lease(client, lease_of(ref))
+        complaint = complaint_about(ref, lease, now())
+        ranks[ref] = 0 if complaint is None else 1 if complaint else 2
+    kept: dict[Ref, saved.Saved] = {}
+    for ref in sorted(histories, key=ranks.__getitem__):
+        served = histories[ref].served
+        better = (each for other, each in kept.items() if ranks[other] < ranks[ref])
+        if not any("" in served or _serves(x, name) for x in better for name in served):
+            kept[ref] = histories[ref]
+    return kept
 
 
 async def _config_maps(client: Client, namespace: str, lease_name: str) -> list[Json]:

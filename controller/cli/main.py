@@ -9,12 +9,14 @@ import click
 _COMMANDS = {
     "run": "Run the controller. This is the default command.",
     "status": "Show the pool, and what is short and why.",
-    "explain": "Show why a node or a Pod is as it is.",
+    "explain": "Show why a node, a Pod or a model is as it is.",
     "plan": "Preview what the controller would create and delete.",
     "models": "Show where each model sleeps, and whether a requester can reach it.",
-    "steer": "Print what sends a model's requesters to its sleepers.",
+    "steer": "Add to manifests what sends requesters to their model's sleepers.",
     "rollout": "Follow a staging or rollout, or promote a staged template.",
     "render": "Print the launcher Pod of each LauncherConfig in a file.",
+    "simulate": "Replay a load against a modelled fleet, to size a pool.",
+    "preload": "Load a model into a launcher. Only a preloader Pod runs this.",
     "demo": "Run the controller on a local control plane with a simulated GPU fleet.",
 }
 _ROLLOUT_COMMANDS = ("status", "promote")
@@ -44,8 +46,7 @@ class _Commands(click.Group):
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         run = self.get_command(ctx, "run")
         assert run
-        with formatter.section("Options of run"):
-            formatter.write_dl([row for each in run.params if (row := each.get_help_record(ctx))])
+        run.format_options(ctx, formatter)
         run.format_epilog(ctx, formatter)
 
 

@@ -1,14 +1,15 @@
 """Watches the cluster until the pool is ready, for `status --wait`."""
 
 import time
+from itertools import chain
 from typing import Any
 
 import anyio
 
 from controller.cli.inspector import Inspector, inspecting
-from controller.cli.leases import lease_warnings
 from controller.cli.output import counted
 from controller.cli.reports.pool import pool_report
+from controller.cli.warnings import lease_warnings
 from controller.model.duration import format_duration
 from controller.model.fields import Json
 from controller.model.population_policies import Policy
@@ -104,4 +105,11 @@ class _PoolWatch:
             for each in self._inspector.assessments()
             if each.errors and (isinstance(each.subject, Policy) or each.total.wanted)
         )
-        self._cause = next(in_error, f"it lacks {counted(short, 'Ready launcher')}")
+        of_models = (
+            f"model {self._inspector.title(each['namespace'], each['model'])} has {each['held']} "
+            f"of {counted(each['wanted'], 'spare')}: {each['whyMissing']}"
+            for each in self.report["spares"]
+            if each["declared"] and each["whyMissing"]
+        )
+        others = () if short else chain(of_models, self.report["errors"])
+        self._cause = next(chain(in_error, others), f"it lacks {counted(short, 'Ready launcher')}")

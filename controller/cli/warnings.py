@@ -1,16 +1,32 @@
 """What `status` and `plan` warn of, whatever was asked."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from cache.errors import ApiError
 from controller.cli.inspector import Inspector
 from controller.cli.leader_state import lease_of
+from controller.cli.leases import LeaseSpec, complaint_about, read_lease
 from controller.cli.output import some
-from controller.model.names import STEER, Key
+from controller.model import names
+from controller.model.names import Key, Ref
+from controller.model.pods import Models
 from controller.model.population_policies import Policy
 from controller.reporting.device_classes import why_left_alone, writer_name
+from controller.reporting.findings import model_errors, model_warnings
 from controller.reporting.readiness import go_populator_warnings
 from controller.state.cluster import OptionalApi
+
+_NO_LEASE = (
+    "no controller's Lease was found for {}, so either no controller runs, or it runs with "
+    "--leader-elect=false or with a Lease that --lease-namespace and --lease-name must name"
+)
+_NO_STEERING_API = "this cluster has no MutatingAdmissionPolicy API, so only `steer -f` can steer"
+# The sidecar signs within seconds of its start.
+_UNSIGNED_SECONDS = 120.0
+# Each keeps 1 to 2 GiB there, and vLLM leaves a tenth of an 80 GB GPU by default.
+_MOST_SLEEPERS_ON_A_GPU = 4
 
 
 def general_warnings(inspector: Inspector) -> list[str]:
@@ -19,13 +35,30 @@ def general_warnings(inspector: Inspector) -> list[str]:
         *filter(None, [inspector.leader.problem]),
         *_about_the_scope(inspector),
         *_about_the_objects(inspector),
+        *_about_the_models(inspector),
         *_about_the_nodes(inspector),
         *go_populator_warnings(inspector.cluster),
     ]
 
 
 def steering_warnings(inspector: Inspector) -> list[str]:
-    return [*_about_affinities(inspector), *_about_device_classes(inspector)]
+    return [
+        *_about_affinities(inspector),
+        *_about_device_classes(inspector),
+        *launcher_warnings(inspector),
+    ]
+
+
+def launcher_warnings(inspector: Inspector) -> list[str]:
+    return [*_about_sidecars(inspector), *_about_crowded_gpus(inspector)]
+
+
+def model_error_texts(inspector: Inspector) -> list[str]:
+    return [
+        f"model {inspector.title(*model.ref)}: {finding.text}"
+        for model in inspector.models()
+        for finding in model_errors(inspector.cluster, model, inspector.clock.now())
+    ]
 
 
 def _about_the_scope(inspector: Inspector) -> Iterator[str]:
@@ -45,22 +78,76 @@ def _about_the_nodes(inspector: Inspector) -> list[str]:
     for name, node in sorted(inspector.cluster.types.nodes.items()):
         for text in node.warnings:
             nodes[text].append(name)
-    return [f"node {some(names)}: {text}" for text, names in nodes.items()]
+    return [f"node {some(on)}: {text}" for text, on in nodes.items()]
 
 
-def _about_affinities(inspector: Inspector) -> list[str]:
-    cluster, steered = inspector.cluster, defaultdict(list)
-    for node in cluster.occupancy.nodes():
-        for each in cluster.occupancy.requesters_on(node):
-            model = cluster.inventory.server_configs.get((each.namespace, each.server_config))
-            if model and cluster.is_steered(key := Key(each.namespace, node, model.config)):
-                steered[key.config_ref].append(each.steered)
-    return [
-        f"config {inspector.title(*ref)} has {STEER} on, and none of its requesters carries the "
-        "affinity; `launcher-populator steer` prints it"
-        for ref, requesters in sorted(steered.items())
-        if not any(requesters)
-    ]
+def _about_the_models(inspector: Inspector) -> Iterator[str]:
+    for model in inspector.models():
+        for finding in model_warnings(inspector.cluster, model):
+            yield f"model {inspector.title(*model.ref)}: {finding.text}"
+
+
+def _about_affinities(inspector: Inspector) -> Iterator[str]:
+    cluster, unsteered, astray = inspector.cluster, set(), set()
+    pending = (x.pod for x in cluster.pods.pending.values() if inspector.shows(x.namespace))
+    requesters = [*inspector.requesters(), *pending]
+    for each in requesters:
+        model = cluster.inventory.server_configs.get(each.model)
+        if (
+            not model
+            or each.opts_out
+            or not cluster.is_steered(Key(each.namespace, "", model.config))
+        ):
+            continue
+        workload = inspector.title(each.namespace, each.workload)
+        if not each.steered_by:
+            unsteered.add(workload)
+        elif names.asleep_label(model.name) not in each.steered_by:
+            astray.add((workload, model.name, each.steered_by[0].removeprefix(names.ASLEEP_PREFIX)))
+    how = "the chart's admission policy steers only new Pods, and `steer -f` any manifest"
+    for workload in sorted(unsteered):
+        why = how if inspector.has_steering_api else _NO_STEERING_API
+        yield f"{workload} is not steered to its model's sleepers: {why}"
+    for workload, own, other in sorted(astray):
+        yield f"{workload} serves {own}, and is steered to {other}; `steer -f` corrects that"
+    if inspector.models() and not (requesters or inspector.has_steering_api):
+        yield _NO_STEERING_API
+
+
+def _about_sidecars(inspector: Inspector) -> Iterator[str]:
+    unsigned, long_ago = defaultdict(list), inspector.clock.now() - _UNSIGNED_SECONDS
+    for each in inspector.cluster.occupancy.all_launchers():
+        if (
+            each.models is Models.UNKNOWN
+            and each.live
+            and (each.ready_since or math.inf) < long_ago
+        ):
+            unsigned[each.key.config_ref].append(each.name)
+    for ref in inspector.shown(unsigned):
+        revision = inspector.cluster.revisions.get(ref)
+        spec = revision.template.pod["spec"] if revision and revision.template else {}
+        account = spec.get("serviceAccountName", "default")
+        yield (
+            f"config {inspector.title(*ref)}: FMA's sidecar has not reported the models of "
+            f"{some(sorted(unsigned[ref]))}, so nothing is steered or preloaded there; its service "
+            f"account {account} must be allowed to get and patch Pods"
+        )
+
+
+def _about_crowded_gpus(inspector: Inspector) -> Iterator[str]:
+    contents = inspector.cluster.inventory.contents.values()
+    crowds = Counter(
+        (each.key.node, gpu)
+        for each in contents
+        for instance in each.running or ()
+        for gpu in instance.gpus
+        if instance.id != each.awake
+    )
+    if nodes := sorted({node for (node, _), n in crowds.items() if n > _MOST_SLEEPERS_ON_A_GPU}):
+        yield (
+            f"on {some(nodes)}, up to {max(crowds.values())} sleepers share one GPU and keep 1 to "
+            "2 GiB of it each, so a model may not fit there; lower maxInstances"
+        )
 
 
 def _about_device_classes(inspector: Inspector) -> list[str]:
@@ -95,3 +182,20 @@ def _about_the_objects(inspector: Inspector) -> list[str]:
             if text not in known and " is malformed: " not in text
         ]
     return [*by_kind["policy"], *by_kind["config"]]
+
+
+async def lease_warnings(inspector: Inspector) -> list[str]:
+    """Returns a warning for the namespaces in use that no live Lease stands for."""
+    read: dict[Ref, LeaseSpec | ApiError] = {}
+    unserved = defaultdict(list)
+    for namespace in sorted(inspector.namespaces_in_use()):
+        complaints = []
+        for ref in inspector.leader.leases_for(namespace):
+            if ref not in read:
+                read[ref] = await read_lease(inspector.client, ref)
+            complaints.append(complaint_about(ref, read[ref], inspector.clock.now()))
+            if complaints[-1] is None:
+                break
+        else:
+            unserved[next(filter(None, complaints), "")].append(namespace)
+    return [text or _NO_LEASE.format(some(spaces)) for text, spaces in unserved.items()]

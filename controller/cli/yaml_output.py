@@ -16,6 +16,12 @@ _Dumper.add_implicit_resolver(
     re.compile(r"([-+.0-9][-+.0-9a-fA-FoOxX_]*|[yYnN])$"),
     "-+.0123456789yYnN",
 )
+_Dumper.add_representer(
+    str,
+    lambda dumper, text: dumper.represent_scalar(
+        "tag:yaml.org,2002:str", text, "|" if "\n" in text else None
+    ),
+)
 
 
 def as_yaml(*documents: object) -> str:

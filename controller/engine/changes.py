@@ -3,14 +3,18 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from controller.model.configs import Config, ServerConfig
-from controller.model.devices import DeviceClass, ResourceSlice
+from controller.model.configs import Config
+from controller.model.devices import DeviceClaim, DeviceClass, ResourceSlice
 from controller.model.disruption_budgets import DisruptionBudget
 from controller.model.names import Ref
 from controller.model.nodes import Node
 from controller.model.pod_groups import PodGroup
-from controller.model.pods import GoPopulator, Launcher, Orphan, Requester
+from controller.model.pods import GoPopulator, Launcher, Orphan
 from controller.model.population_policies import Policy
+from controller.model.preloaders import Preloader
+from controller.model.quotas import Quota
+from controller.model.requesters import InactiveRequester, Requester
+from controller.model.server_configs import ServerConfig
 from controller.state.cluster import OptionalApi
 from controller.state.revisions import DryRun
 from controller.state.saved import Saved
@@ -19,6 +23,10 @@ Record = (
     Node
     | Launcher
     | Requester
+    | InactiveRequester
+    | Preloader
+    | Quota
+    | DeviceClaim
     | GoPopulator
     | Orphan
     | Policy

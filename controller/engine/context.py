@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from controller.allocation.allocator import Allocator
 from controller.engine.scheduling.scheduler import Scheduler, Work
@@ -38,7 +38,7 @@ class Setup:
 class LogLine(NamedTuple):
     text: str
     fields: dict[str, str] = {}  # noqa: RUF012
-    warning: bool = True
+    level: Literal["debug", "info", "warning"] = "warning"
     fault: Exception | None = None
     """An error in our own code."""
 
@@ -68,10 +68,13 @@ class Context:
 
     def new_name(self, template: Template) -> str:
         """We choose a launcher's name, so that an uncertain create can be repeated safely."""
+        return self.with_suffix(template.pod["metadata"]["generateName"])
+
+    def with_suffix(self, prefix: str) -> str:
         self.named += 1
         digest = hashlib.sha256(f"{self.name_seed}/{self.named}".encode()).digest()
-        prefix: str = template.pod["metadata"]["generateName"][: 63 - _SUFFIX_LENGTH]
-        return prefix + "".join(_ALPHABET[x % len(_ALPHABET)] for x in digest[:_SUFFIX_LENGTH])
+        suffix = "".join(_ALPHABET[x % len(_ALPHABET)] for x in digest[:_SUFFIX_LENGTH])
+        return prefix[: 63 - _SUFFIX_LENGTH] + suffix
 
 
 class Reconciler(Protocol[S]):

@@ -20,14 +20,18 @@ from controller.engine.changes import (
 from controller.engine.context import LogLine, Setup
 from controller.engine.term import Term
 from controller.engine.writes import Outcome, Write
-from controller.model.configs import Config, ServerConfig
-from controller.model.devices import DeviceClass, ResourceSlice
+from controller.model.configs import Config
+from controller.model.devices import DeviceClaim, DeviceClass, ResourceSlice
 from controller.model.disruption_budgets import DisruptionBudget
 from controller.model.names import Key
 from controller.model.nodes import Node
 from controller.model.pod_groups import PodGroup
-from controller.model.pods import GoPopulator, Launcher, Orphan, Requester
+from controller.model.pods import GoPopulator, Launcher, Orphan
 from controller.model.population_policies import Policy
+from controller.model.preloaders import Preloader
+from controller.model.quotas import Quota
+from controller.model.requesters import InactiveRequester, Requester
+from controller.model.server_configs import ServerConfig
 from controller.planning.events import EventRecord
 from controller.state.cluster import Cluster
 from controller.state.counting import either
@@ -78,6 +82,8 @@ class Engine:
                     term.statuses.forget_writes()
                     term.lists_changed(keys, now)
             case Lead() | Resign():
+                self.term = None
+                self._follow_schedules(now)
                 cluster.forget_leaders_state()
                 self.term = Term(self.setup, cluster, change, now) if type(change) is Lead else None
             case AssumedDryRun(config, dry_run):
@@ -89,6 +95,7 @@ class Engine:
         """Does a bounded slice of work: fires timers, allocates, plans, and hands out writes."""
         if self.term is None:
             return Step([], [], [])
+        self._follow_schedules(now)
         writes, context = self.term.step(now, most_writes), self.term.context
         step = Step(writes, context.events, context.log)
         context.events, context.log = [], []
@@ -101,7 +108,13 @@ class Engine:
 
     def next_wake(self) -> float | None:
         """Returns when `step` is due, if nothing is applied or recorded before."""
-        return self.term.next_wake() if self.term else None
+        moments = (self.term.next_wake(), self.cluster.windows.first()) if self.term else ()
+        return min((at for at in moments if at is not None), default=None)
+
+    def _follow_schedules(self, now: float) -> None:
+        """A window that opens or closes acts as an edit of its policy."""
+        for _, policy in list(self.cluster.windows.due(now)):
+            self.apply(Changed(policy, policy), now)
 
     def _index(self, old: Any, new: Any, now: float) -> set[Key]:
         """Both records are of one type, which mypy cannot follow. Returns the keys affected."""
@@ -124,6 +137,14 @@ class Engine:
                 return cluster.apply_group(old, new)
             case Orphan():
                 return cluster.apply_orphan(old, new)
+            case Preloader():
+                return cluster.pods.preloader_changed(old, new, now)
+            case DeviceClaim():
+                return cluster.apply_claim(old, new)
+            case InactiveRequester():
+                cluster.pods.inactive_changed(old, new)
+            case Quota():
+                cluster.apply_quota(old, new)
             case DeviceClass():
                 cluster.apply_device_class(old, new)
             case DisruptionBudget():

@@ -11,16 +11,19 @@ from controller.engine.reconcilers.disruption_budgets import DisruptionBudgets
 from controller.engine.reconcilers.dry_runs import DryRuns
 from controller.engine.reconcilers.launchers import Launchers
 from controller.engine.reconcilers.node_pods import NodePodLists
+from controller.engine.reconcilers.preloaders import Preloaders
 from controller.engine.reconcilers.statuses import Statuses
 from controller.engine.scheduling.scheduler import Scheduler
 from controller.engine.writes import Lane, Outcome, Priority, Scope, Write, lane_of
-from controller.model.configs import Config, ServerConfig
+from controller.model.configs import Config
 from controller.model.devices import DeviceClass
 from controller.model.disruption_budgets import DisruptionBudget
 from controller.model.names import Key
 from controller.model.nodes import Node
-from controller.model.pods import GoPopulator, Launcher, Requester
+from controller.model.pods import GoPopulator, Launcher
 from controller.model.population_policies import Policy
+from controller.model.requesters import InactiveRequester, Requester
+from controller.model.server_configs import ServerConfig
 from controller.reporting.starts import Starts
 from controller.state import saved
 from controller.state.cluster import Cluster
@@ -47,6 +50,7 @@ class Term:
         self.device_classes = DeviceClasses(context)
         self._node_pods = NodePodLists(context)
         self._budgets = DisruptionBudgets(context)
+        self.preloaders = Preloaders(context)
         self.starts = Starts(cluster)
         self.taken_up: set[str] = set()
         """The served namespaces whose history has been restored."""
@@ -66,6 +70,7 @@ class Term:
             Lane.DEVICE_CLASSES: self.device_classes,
             Lane.BUDGETS: self._budgets,
             Lane.NODE_PODS: self._node_pods,
+            Lane.PRELOADERS: self.preloaders,
         }
         self.lists_changed(set(), now)
 
@@ -91,6 +96,9 @@ class Term:
         record, namespaces = either(old, new), self.context.changed_namespaces
         self.keys_dirtied += len(keys)
         self.launchers.changed(old, new, keys, now)
+        if not self._preview:
+            self.preloaders.changed(record, now)
+            self._announce_starts()
         is_bound = any(isinstance(x, Launcher) and x.requester for x in (old, new))
         if not self._preview and (is_bound or isinstance(record, Config | DisruptionBudget)):
             self._budgets.changed(namespace_of(record))
@@ -98,7 +106,7 @@ class Term:
             namespaces.add(record.meta.namespace)
             if isinstance(record, Config):
                 self.dry_runs.configs_changed(record.meta.namespace)
-        elif isinstance(record, Requester | ServerConfig | GoPopulator):
+        elif isinstance(record, Requester | InactiveRequester | ServerConfig | GoPopulator):
             namespaces.add(record.namespace)
         elif isinstance(record, Node):
             namespaces.add("")
@@ -121,6 +129,7 @@ class Term:
         self.device_classes.lists_changed()
         if not self._preview:
             self._budgets.lists_changed()
+            self.preloaders.lists_changed(now)
         self.context.changed_namespaces.add("")
 
     def step(self, now: float, most_writes: int) -> list[Write]:
@@ -146,6 +155,7 @@ class Term:
                 self._node_pods.refresh()
                 self.device_classes.refresh(now)
                 if self.planned:
+                    self.preloaders.refresh(now)
                     self.statuses.refresh(now)
         except Exception as fault:  # Launchers matter more than their status.
             self.context.log.append(LogLine("cannot work out the statuses", fault=fault))
@@ -184,8 +194,20 @@ class Term:
             return self.scheduler.now
         moments = [self.scheduler.next_wake(), self.context.allocator.wake_at]
         if not self._preview:
-            moments += (self.statuses.wake_at, self.device_classes.wake_at)
+            moments += (
+                self.statuses.wake_at,
+                self.device_classes.wake_at,
+                self.preloaders.wake_at(),
+            )
         return min((at for at in moments if at is not None), default=None)
+
+    def _announce_starts(self) -> None:
+        if self.starts.trace or self.starts.events:
+            self.context.log += (
+                LogLine(text, fields, "info") for text, fields in self.starts.trace
+            )
+            self.context.events += self.starts.events
+            self.starts.trace, self.starts.events = [], []
 
     def _plan(self, scope: Scope, cause: Priority, now: float) -> None:
         if scope.namespace and not self.synced(scope.namespace):
@@ -217,7 +239,8 @@ class Term:
         lasts = self.scheduler.failures(scope) == _FAILURES_BEFORE_A_WARNING
         warning = lasts and isinstance(scope, Key) and not (failure and failure.uncertain)
         fields = {"key": str(scope), "error": retry.problem}
-        self.context.log.append(LogLine("a request failed and will be retried", fields, warning))
+        text = "a request failed and will be retried"
+        self.context.log.append(LogLine(text, fields, "warning" if warning else "debug"))
         at_least = max(retry.at_least, failure.retry_after if failure else 0.0)
         # A webhook may refuse every patch, and that must not slow the key's repairs.
         minor = isinstance(scope, Key) and self.launchers.has_only_minor_work(scope)

@@ -40,6 +40,7 @@ class Lane(StrEnum):
     DEVICE_CLASSES = "device_class"
     NODE_PODS = "node_pods"
     BUDGETS = "disruption_budget"
+    PRELOADERS = "preloader"
 
 
 class Subject(Struct, frozen=True, gc=False):
@@ -51,7 +52,7 @@ class Subject(Struct, frozen=True, gc=False):
 
     @property
     def ref(self) -> Ref:
-        return self.namespace, self.name
+        return Ref(self.namespace, self.name)
 
 
 Scope = Key | Subject
@@ -97,7 +98,26 @@ class PutBudget(Struct, frozen=True):
     existing: DisruptionBudget | None
 
 
-Request = Action | PutBudget | ListPods | TryPod | PatchStatus | ReadColumns | PatchSelector
+class CreatePreloader(Struct, frozen=True):
+    claim: Json | None
+    """Under DRA, the ResourceClaim to create for the Pod."""
+
+
+class DeletePreloader(Struct, frozen=True):
+    uid: str
+
+
+Request = (
+    Action
+    | CreatePreloader
+    | DeletePreloader
+    | PutBudget
+    | ListPods
+    | TryPod
+    | PatchStatus
+    | ReadColumns
+    | PatchSelector
+)
 
 
 class Write(Struct, frozen=True):
@@ -108,7 +128,7 @@ class Write(Struct, frozen=True):
     priority: Priority = Priority.BULK
     name: str = ""
     body: Json | None = None
-    config: Ref = ("", "")
+    config: Ref = Ref("", "")
     """The config whose template the body is built from: the key's own, or its next."""
     template: Template | None = None
     node: Node | None = None

@@ -3,9 +3,8 @@
 from controller.launcher.hashing import all_containers
 from controller.model.accelerators import Accelerators
 from controller.model.fields import Json
+from controller.model.names import NVIDIA_GPU
 from controller.model.quantity import parse_quantity
-
-NVIDIA_GPU = "nvidia.com/gpu"
 
 
 def resource_maps(container: Json) -> list[Json]:
@@ -36,9 +35,4 @@ def release_claims(spec: Json, server: Json, accelerators: Accelerators) -> list
                         f"container {container.get('name')} keeps its claim on {resource}, so each "
                         "idle launcher takes a device that a requester could use"
                     )
-    if spec.get("resourceClaims"):
-        warnings[None, "resourceClaims"] = (
-            "the template keeps its resourceClaims, so each idle launcher takes a device that a "
-            "requester could use"
-        )
     return list(warnings.values())

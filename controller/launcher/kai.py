@@ -7,19 +7,19 @@ from collections.abc import Mapping
 import msgspec
 from msgspec import Struct
 
-from controller.launcher.claims import NVIDIA_GPU, resource_maps
+from controller.launcher.claims import resource_maps
 from controller.launcher.hashing import all_containers, owner_reference
 from controller.model import names
 from controller.model.annotations import SWITCH, read_option
 from controller.model.configs import Config
 from controller.model.fields import InvalidError, Json, invalid
-from controller.model.names import Key
+from controller.model.names import NVIDIA_GPU, Key
+from controller.model.placements import KAI_QUEUE
 from controller.model.pod_groups import group_name
 
 DEFAULT_SCHEDULER = "kai-scheduler"
 SKIP_GROUPER = "kai.scheduler/skip-podgrouper"
 
-_QUEUE = "kai.scheduler/queue"
 _NODE_POOL = "kai.scheduler/node-pool"
 _PREEMPTIBILITY = "kai.scheduler/preemptibility"
 _PREEMPTIBILITIES = ("preemptible", "non-preemptible")
@@ -78,7 +78,7 @@ def gang_of(config: Config, pod: Json, scheduler: str) -> Gang | None:
         raise invalid(path, preemptibility, f"is not {' or '.join(_PREEMPTIBILITIES)}")
     priority = labels.get("priorityClassName") or pod["spec"].get("priorityClassName")
     spec = {
-        "queue": labels.get(_QUEUE) or "default-queue",
+        "queue": labels.get(KAI_QUEUE) or "default-queue",
         "priorityClassName": priority or "train",
         "preemptibility": preemptibility,
         # KAI would otherwise delete every member of a short gang, bound launchers included.

@@ -1,23 +1,25 @@
 """A LauncherConfig's Pod, built once per revision and then specialised to each node."""
 
 import copy
+import math
 from typing import TypeGuard
 
 import msgspec
 from msgspec import Struct
 
 from controller.launcher import hashing, kai
-from controller.launcher.claims import NVIDIA_GPU, release_claims
+from controller.launcher.claims import release_claims
 from controller.launcher.fixed_parts import add_fixed_parts
 from controller.launcher.stored import unknown_fields
 from controller.model import names
 from controller.model.accelerators import Accelerators
 from controller.model.configs import Config
 from controller.model.fields import InvalidError, Json
-from controller.model.names import Key
+from controller.model.names import NVIDIA_GPU, Key
 from controller.model.nodes import Toleration
 from controller.model.pod_groups import group_name
 from controller.model.pods import Launcher
+from controller.model.quantity import parse_quantity
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -105,7 +107,7 @@ def launcher_pod(template: Template, node: str, hostname: str | None, name: str 
     if selector:
         spec["nodeSelector"] = selector
     if hostname != node:
-        spec["affinity"] = _pinned(spec.get("affinity", {}), node)
+        spec["affinity"] = pinned(spec.get("affinity", {}), node)
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec, "status": {}}
 
 
@@ -128,11 +130,19 @@ def hostname_warning(node: str, hostname: str | None) -> str:
     )
 
 
+def memory_limit(template: Template) -> float:
+    """Returns that of the container in which models sleep, in billionths."""
+    containers = template.pod["spec"]["containers"]
+    server = containers[hashing.index_of(containers, names.INFERENCE_CONTAINER)]
+    limit = server.get("resources", {}).get("limits", {}).get("memory")
+    return parse_quantity(limit).nanos if limit else math.inf
+
+
 def tolerations_of(pod: Json) -> tuple[Toleration, ...]:
     return msgspec.convert(pod["spec"].get("tolerations", ()), tuple[Toleration, ...])
 
 
-def _pinned(affinity: Json, node: str) -> Json:
+def pinned(affinity: Json, node: str) -> Json:
     """Terms are ORed, so the node's name goes into each of them."""
     pin = {"key": "metadata.name", "operator": "In", "values": [node]}
     node_affinity = affinity.get("nodeAffinity", {})

@@ -62,20 +62,28 @@ def _memory(text: str) -> Amount:
     return Amount(nanos)
 
 
+def _size(text: str) -> int:
+    if (amount := _memory(text)).percent or not amount.value:
+        raise ValueError
+    return amount.value
+
+
 def _object_name(text: str) -> str:
     if not names.is_object_name(text):
         raise ValueError
     return text
 
 
-def whole_number(most: int) -> Syntax[int]:
-    return Syntax(lambda text: _whole(text, 0, most), f"a whole number between 0 and {most}")
+def whole_number(most: int, least: int = 0) -> Syntax[int]:
+    expected = f"a whole number between {least} and {most}"
+    return Syntax(lambda text: _whole(text, least, most), expected)
 
 
 SWITCH = Syntax(_switch, '"true" or "false"')
 DURATION = Syntax(_duration, 'a duration such as "10m"')
 SURGE = Syntax(_surge, 'a number of nodes above 0, or a percentage such as "25%"')
 MEMORY = Syntax(_memory, 'an amount of memory such as "64Gi", or a percentage such as "25%"')
+SIZE = Syntax(_size, 'an amount of memory such as "16Gi"')
 OBJECT_NAME = Syntax(_object_name, "the name of an object")
 
 
@@ -102,6 +110,11 @@ class OptionReader:
         except InvalidError as error:
             self.errors[name] = str(error)
             return None
+
+    def require_together(self, *options: str) -> None:
+        if given := [name for name in options if name in self._annotations]:
+            for name in (each for each in options if each not in given):
+                self.errors[name] = f"metadata.annotations[{name}]: is required with {given[0]}"
 
 
 def unknown_options(annotations: Mapping[str, str], known: Collection[str]) -> tuple[str, ...]:

@@ -1,16 +1,14 @@
-"""LauncherConfigs and InferenceServerConfigs."""
+"""LauncherConfigs."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from controller.model import annotations as syntax
 from controller.model import names
-from controller.model.annotations import Amount, OptionReader, unknown_options
-from controller.model.fields import InvalidError, Json, as_map, as_text
+from controller.model.annotations import Amount, OptionReader, Syntax, unknown_options
+from controller.model.fields import InvalidError, Json, as_map
 from controller.model.wire import ANYTHING, Encoded, Metadata, decode_as, split_custom
 
 
@@ -24,6 +22,9 @@ class ConfigOptions(Struct, frozen=True):
     paused: bool | None = None
     rollback_window: float | None = None
     allow_scale_down: bool | None = None
+    preloads: bool | None = None
+    """Whether it keeps spares of the models that declare none, as their starts suggest."""
+    max_sleepers_per_gpu: int | None = None
     errors: Mapping[str, str] = {}
     """By annotation. A bad value halts its feature, and nothing is deleted for it."""
     warnings: tuple[str, ...] = ()
@@ -33,8 +34,13 @@ class ConfigOptions(Struct, frozen=True):
         """Whether the config holds another's next template, and so has no launchers of its own."""
         return self.next_for is not None or names.NEXT_FOR in self.errors
 
+    @property
+    def is_steered(self) -> bool:
+        return self.steer is not False and names.STEER not in self.errors
+
 
 NO_OPTIONS = ConfigOptions()
+_AUTO = Syntax(lambda text: bool(("auto",).index(text) + 1), '"auto"; a number belongs on a model')
 
 
 class Config(Struct, frozen=True):
@@ -44,38 +50,19 @@ class Config(Struct, frozen=True):
     """As stored. Building the launcher checks it."""
     error: str = ""
     options: ConfigOptions = NO_OPTIONS
-
-
-class ServerConfig(Struct, frozen=True):
-    namespace: str
-    name: str
-    config: str
-    digest: str = ""
-    """Of `modelServerConfig`. Server configs that agree on it can use each other's sleepers."""
-    options: str = ""
-    """The vLLM options that the binder gives its instances."""
+    max_instances: int = 1
 
 
 def decode_config(encoded: Encoded) -> Config:
     meta, spec, status = split_custom(encoded)
     options = _options(meta.annotations)
     try:
-        template = as_map(decode_as(ANYTHING, spec), "spec").get("podTemplate")
+        given = as_map(decode_as(ANYTHING, spec), "spec")
     except InvalidError as error:
         return Config(meta, status, error=str(error), options=options)
-    return Config(meta, status, template, options=options)
-
-
-def decode_server_config(encoded: Encoded) -> ServerConfig:
-    meta, encoded_spec, _ = split_custom(encoded)
-    spec = as_map(decode_as(ANYTHING, encoded_spec), "spec")
-    config = as_text(spec.get("launcherConfigName"), "spec.launcherConfigName")
-    # Go omits empty fields, so they do not tell two instances apart.
-    given = as_map(spec.get("modelServerConfig"), "spec.modelServerConfig")
-    server = {field: value for field, value in given.items() if value}
-    digest = hashlib.sha256(msgspec.json.encode(server, order="sorted")).hexdigest()[:16]
-    options = f"{server.get('options', '')} --port {server.get('port', 0)}"
-    return ServerConfig(meta.namespace, meta.name, config, digest, options)
+    most = given.get("maxInstances")
+    instances = max(most, 1) if isinstance(most, int) else 1
+    return Config(meta, status, given.get("podTemplate"), "", options, instances)
 
 
 def _options(annotations: Mapping[str, str]) -> ConfigOptions:
@@ -88,6 +75,8 @@ def _options(annotations: Mapping[str, str]) -> ConfigOptions:
         paused=reader.read(names.PAUSED, syntax.SWITCH),
         rollback_window=reader.read(names.ROLLBACK_WINDOW, syntax.DURATION),
         allow_scale_down=reader.read(names.ALLOW_SCALE_DOWN, syntax.SWITCH),
+        preloads=reader.read(names.PRELOAD, _AUTO),
+        max_sleepers_per_gpu=reader.read(names.MAX_SLEEPERS_PER_GPU, syntax.whole_number(64, 1)),
         errors=reader.errors,
         warnings=unknown_options(annotations, names.CONFIG_OPTIONS),
     )

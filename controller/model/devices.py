@@ -1,4 +1,4 @@
-"""DRA's ResourceSlices, and the DeviceClasses that users ask us to steer."""
+"""DRA's ResourceSlices and ResourceClaims, and the DeviceClasses that users ask us to steer."""
 
 from sys import intern
 from typing import Any
@@ -27,6 +27,18 @@ class ResourceSlice(Struct, frozen=True):
     """What counts toward the `gpu` class: a card, or a MIG partition that overlaps no other."""
     uuids: tuple[str, ...]
     """The NVIDIA devices that a selector can name."""
+    devices: tuple[str, ...] = ()
+    """The name of each of those in its pool."""
+
+
+class DeviceClaim(Struct, frozen=True):
+    """The NVIDIA devices that a ResourceClaim of any workload has to itself."""
+
+    devices: tuple[tuple[str, str], ...]
+    """Each as its pool and its name."""
+    holders: tuple[str, ...] = ()
+    """The UIDs of its Pods."""
+    is_preloaders: bool = False
 
 
 class DeviceClass(Struct, frozen=True):
@@ -82,6 +94,41 @@ class _Class(Struct):
     spec: _ClassSpec = field(default_factory=_ClassSpec)
 
 
+class _Allocated(Struct, rename="camel"):
+    driver: str = ""
+    pool: str = ""
+    device: str = ""
+    admin_access: bool = False
+    share_id: str = field(default="", name="shareID")
+
+
+class _Devices(Struct):
+    results: tuple[_Allocated, ...] = ()
+
+
+class _Allocation(Struct):
+    devices: _Devices = field(default_factory=_Devices)
+
+
+class _Consumer(Struct):
+    uid: str = ""
+
+
+class _ClaimStatus(Struct, rename="camel"):
+    reserved_for: tuple[_Consumer, ...] = ()
+    allocation: _Allocation = field(default_factory=_Allocation)
+
+
+class _ClaimMetadata(Struct):
+    labels: dict[str, str] = {}
+
+
+class _Claim(Struct):
+    metadata: _ClaimMetadata = field(default_factory=_ClaimMetadata)
+    status: _ClaimStatus = field(default_factory=_ClaimStatus)
+
+
+_CLAIM = msgspec.json.Decoder(_Claim)
 _SLICE = msgspec.json.Decoder(_Slice)
 _CLASS = msgspec.json.Decoder(_Class)
 
@@ -93,9 +140,11 @@ def decode_slice(encoded: Encoded) -> ResourceSlice | None:
     if spec.driver not in _GPU_DRIVERS or not spec.node_name:
         return None
     usable = [each for each in devices if each.attributes.type.string != "vfio"]
-    named = (each.attributes.uuid.string for each in usable if spec.driver == NVIDIA_DRIVER)
+    named = [
+        each for each in usable if spec.driver == NVIDIA_DRIVER and each.attributes.uuid.string
+    ]
     gpus = tuple(dict.fromkeys(map(_card_of, usable)))
-    uuids = tuple(map(intern, filter(None, named)))
+    uuids = tuple(intern(each.attributes.uuid.string) for each in named)
     return ResourceSlice(
         item.metadata.name,
         intern(spec.node_name),
@@ -104,7 +153,22 @@ def decode_slice(encoded: Encoded) -> ResourceSlice | None:
         spec.pool.resource_slice_count,
         gpus,
         gpus if gpus == uuids else uuids,
+        tuple(intern(each.name) for each in named),
     )
+
+
+def decode_claim(encoded: Encoded) -> DeviceClaim | None:
+    """Returns None for one that keeps no GPU from others."""
+    claim = decode_as(_CLAIM, encoded)
+    status, is_ours = claim.status, claim.metadata.labels.get(names.MANAGED_BY) == names.PROGRAM
+    own = [
+        each
+        for each in status.allocation.devices.results
+        if each.driver in _GPU_DRIVERS and not (each.admin_access or each.share_id)
+    ]
+    devices = tuple((intern(x.pool), intern(x.device)) for x in own if x.driver == NVIDIA_DRIVER)
+    holders = tuple(each.uid for each in status.reserved_for)
+    return DeviceClaim(devices, holders, is_ours) if own else None
 
 
 def _card_of(device: _Device) -> str:
@@ -118,7 +182,7 @@ def _model_ref(text: str) -> Ref:
     namespace, _, name = text.partition("/")
     if not (names.is_object_name(namespace) and names.is_object_name(name)):
         raise ValueError
-    return namespace, name
+    return Ref(namespace, name)
 
 
 _MODEL = Syntax(_model_ref, 'an InferenceServerConfig as "<namespace>/<name>"')

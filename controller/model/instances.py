@@ -5,16 +5,14 @@ from sys import intern
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
+
+from controller.model.preloads import Gpus, Name
 
 MOST_INSTANCES = 16
 """How many we remember for one launcher. It bounds the annotation and the signature search."""
 
 _Id = Annotated[str, Meta(pattern=r"(?a)^[-\w]{1,64}\Z")]
-_Gpus = Annotated[
-    tuple[Annotated[str, Meta(pattern=r"(?a)^[-\w./:]{1,80}\Z")], ...], Meta(max_length=64)
-]
-_Name = Annotated[str, Meta(max_length=253)]
 
 
 class Binding(Struct, frozen=True, gc=False):
@@ -28,28 +26,31 @@ class Binding(Struct, frozen=True, gc=False):
 
 class Instance(Struct, frozen=True, gc=False, array_like=True):
     id: _Id
-    model: _Name
+    model: Name
     """The InferenceServerConfig that it was last bound for."""
-    digest: _Name
+    digest: Name
     """That object's digest at the time, or empty if we could not tell."""
-    gpus: _Gpus
+    gpus: Gpus
     uses: Annotated[int, Meta(ge=0, le=2**31)]
     last_used: Annotated[int, Meta(ge=0, le=2**35)]
+    wake_failed: bool = False
 
 
 class _Notes(Struct):
-    model: _Name = field(name="isc-name")
+    model: Name = field(name="isc-name")
 
 
 class _VllmConfig(Struct):
     annotations: _Notes
     options: str = ""
-    gpu_uuids: _Gpus = ()
+    gpu_uuids: Gpus = ()
 
 
-class _Saved(Struct):
+class SavedInventory(Struct):
     version: Literal[1]
     instances: Annotated[tuple[Instance, ...], Meta(max_length=MOST_INSTANCES)]
+    order: Gpus = ()
+    """In which the launcher's node hands out GPUs, as far as we know."""
 
 
 def decode_binding(instance_id: str, vllm_config: str) -> Binding | None:
@@ -64,22 +65,25 @@ def decode_binding(instance_id: str, vllm_config: str) -> Binding | None:
     return Binding(instance_id, intern(config.annotations.model), gpus, intern(config.options))
 
 
-def decode_inventory(annotation: str) -> tuple[Instance, ...]:
-    """Returns nothing for a garbled list, or one of a version that we do not know."""
+def decode_saved(annotation: str) -> SavedInventory:
+    """Returns an empty one for a garbled list, or one of a version that we do not know."""
     try:
-        saved = msgspec.json.decode(annotation, type=_Saved)
+        saved = msgspec.json.decode(annotation, type=SavedInventory)
     except (msgspec.DecodeError, RecursionError):
-        return ()
+        return SavedInventory(1, ())
     # Most of this text repeats across a fleet.
-    return tuple(
-        Instance(x.id, intern(x.model), intern(x.digest), tuple(map(intern, x.gpus)), *_usage(x))
+    instances = (
+        structs.replace(x, model=intern(x.model), digest=intern(x.digest), gpus=_shared(x.gpus))
         for x in saved.instances
     )
+    return SavedInventory(1, tuple(instances), _shared(saved.order))
 
 
-def encode_inventory(instances: tuple[Instance, ...]) -> str:
-    return msgspec.json.encode(_Saved(1, instances)).decode()
+def encode_inventory(instances: tuple[Instance, ...], order: tuple[str, ...] = ()) -> str:
+    rows = [structs.astuple(each)[: None if each.wake_failed else -1] for each in instances]
+    saved = {"version": 1, "instances": rows} | ({"order": order} if order else {})
+    return msgspec.json.encode(saved).decode()
 
 
-def _usage(instance: Instance) -> tuple[int, int]:
-    return instance.uses, instance.last_used
+def _shared(gpus: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(map(intern, gpus))

@@ -14,6 +14,7 @@ MANAGED_BY = "app.kubernetes.io/managed-by"
 HOSTNAME = "kubernetes.io/hostname"
 LAUNCHER = "launcher"
 INFERENCE_CONTAINER = "inference-server"
+NVIDIA_GPU = "nvidia.com/gpu"
 
 _FMA = "dual-pods.llm-d.ai/"
 CONFIG_NAME = _FMA + "launcher-config-name"
@@ -26,6 +27,7 @@ ACCELERATORS = _FMA + "accelerators"
 INSTANCE_ID = _FMA + "instance-id"
 VLLM_CONFIG = _FMA + "vllm-config"
 SERVER_CONFIG = _FMA + "inference-server-config"
+BINDER_STATUS = _FMA + "status"
 SIGNATURE = _FMA + "vllm-instance-signature"
 TEMPLATE_HASH = _FMA + "launcher-populator-template-hash"
 CONFIG_HASH = _FMA + "launcher-config-hash"
@@ -42,12 +44,24 @@ CONFIG_OPTIONS = (
     PAUSED := OURS + "paused",
     ROLLBACK_WINDOW := OURS + "rollback-window",
     ALLOW_SCALE_DOWN := OURS + "allow-scale-down",
+    PRELOAD := OURS + "preload",
+    MAX_SLEEPERS_PER_GPU := OURS + "max-sleepers-per-gpu",
 )
 POLICY_OPTIONS = (
     COUNT_PER := OURS + "count-per",
     SPARE := OURS + "spare",
     TOTAL := OURS + "total",
     SPREAD_BY := OURS + "spread-by",
+    SCHEDULE := OURS + "schedule",
+    DURATION := OURS + "duration",
+)
+MODEL_OPTIONS = (
+    PRELOAD,
+    SLEEP_MEMORY := OURS + "sleep-memory",
+    PRELOAD_NODES := OURS + "preload-nodes",
+    SCHEDULE,
+    DURATION,
+    SCHEDULED_PRELOAD := OURS + "scheduled-preload",
 )
 NODE_OPTIONS = (DRAIN := OURS + "drain", IDLE_MEMORY_BUDGET := OURS + "idle-memory-budget")
 ASLEEP = OURS + "asleep"
@@ -61,7 +75,9 @@ SCALE_DOWN_MARK = OURS + "scale-down"
 FORMAT = OURS + "format"
 WRITER = OURS + "writer"
 WARM = OURS + "warm"
-_ASLEEP_PREFIX = "asleep." + OURS
+ASLEEP_PREFIX, NEXT_PREFIX, FAILED_PREFIX = (f"{x}.{OURS}" for x in ("asleep", "next", "failed"))
+PRELOADER = OURS + "preloader"
+PRELOAD_JOB = OURS + "preload-job"
 
 POD_GROUP = "pod-group-name"
 
@@ -69,8 +85,9 @@ _LABEL_VALUE = re.compile(r"([A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?)?", re.ASCII)
 _DNS_SUBDOMAIN = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 
 
-Ref = tuple[str, str]
-"""A namespace and a name."""
+class Ref(NamedTuple):
+    namespace: str
+    name: str
 
 
 class Key(NamedTuple):
@@ -82,7 +99,7 @@ class Key(NamedTuple):
 
     @property
     def config_ref(self) -> Ref:
-        return self.namespace, self.config
+        return Ref(self.namespace, self.config)
 
     def __str__(self) -> str:
         return f"{title(self.config_ref)} on {self.node}"
@@ -113,15 +130,15 @@ def node_label(node: str) -> str:
     return node if is_label_value(node) else shortened(node, node)
 
 
-def asleep_label(model: str) -> str:
+def asleep_label(model: str, prefix: str = ASLEEP_PREFIX) -> str:
     """The label of a launcher in which this InferenceServerConfig's model sleeps."""
-    return _ASLEEP_PREFIX + node_label(model)
+    return prefix + node_label(model)
 
 
 def is_steering_label(label: str) -> bool:
-    return label == WARM or label.startswith(_ASLEEP_PREFIX)
+    return label == WARM or label.startswith((ASLEEP_PREFIX, NEXT_PREFIX, FAILED_PREFIX))
 
 
-def title(ref: Ref, namespaces: Sequence[str] = ()) -> str:
+def title(ref: tuple[str, str], namespaces: Sequence[str] = ()) -> str:
     """Returns `namespace/name`, or the name alone if `namespaces` holds only its namespace."""
     return ref[1] if tuple(namespaces) == ref[:1] else "/".join(ref)

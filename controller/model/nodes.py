@@ -81,6 +81,18 @@ class Node(Struct, frozen=True):
     """About our annotations on it."""
 
     @property
+    def shares_per_gpu(self) -> int:
+        """How many requesters its device plugin puts on one GPU, as by time-slicing."""
+        replicas, cards = (self.number(f"{names.NVIDIA_GPU}.{x}") for x in ("replicas", "count"))
+        offered = self.allocatable.get(names.NVIDIA_GPU, 0) // UNIT
+        is_split = self.labels.get("nvidia.com/mig.strategy") == "single"
+        return replicas or (offered // cards if cards and not is_split else 0) or 1
+
+    def number(self, label: str) -> int:
+        text = self.labels.get(label, "")
+        return int(text) if text.isdecimal() else 0
+
+    @property
     def hardware(self) -> str:
         """Its architecture, accelerator product and count. Rollouts try one node of each."""
         described = [self.labels.get(key, "") for key in ("kubernetes.io/arch", *_PRODUCT_LABELS)]

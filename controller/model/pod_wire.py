@@ -7,12 +7,14 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from controller.model import names
+from controller.model.duration import epoch
 from controller.model.fields import InvalidError
 from controller.model.nodes import Toleration
 from controller.model.requests import Requests, requests_of
 from controller.model.wire import Encoded, decode_as
 
 _ABSENT = Raw(b"{}")
+_HARMLESS = ("PodInitializing", "Completed")
 
 
 class Annotations(Struct, gc=False):
@@ -28,6 +30,11 @@ class Annotations(Struct, gc=False):
     group: str = field(default="", name=names.POD_GROUP)
     inventory: str | None = field(default=None, name=names.INVENTORY)
     scale_down: str = field(default="", name=names.SCALE_DOWN_MARK)
+    steer: str = field(default="", name=names.STEER)
+    binder_status: str = field(default="", name=names.BINDER_STATUS)
+    preload_job: str = field(default="", name=names.PRELOAD_JOB)
+    gpu_fraction: str = field(default="", name="gpu-fraction")
+    gpu_memory: str = field(default="", name="gpu-memory")
 
 
 class Owner(Struct, gc=False):
@@ -44,6 +51,7 @@ class Metadata(Struct, rename="camel", gc=False):
     resource_version: str = ""
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
+    deletion_grace_period_seconds: int = 0
     labels: dict[str, str] = {}
     annotations: Annotations = field(default_factory=Annotations)
     owner_references: tuple[Owner, ...] = ()
@@ -59,6 +67,7 @@ class Condition(Struct, rename="camel", gc=False):
 
 class _Detail(Struct, gc=False):
     reason: str = ""
+    message: str = ""
 
 
 class _State(Struct, gc=False):
@@ -73,12 +82,22 @@ class ContainerStatus(Struct, rename="camel", gc=False):
     state: _State = field(default_factory=_State)
     last_state: _State = field(default_factory=_State)
 
+    @property
+    def trouble(self) -> str:
+        detail, last = self.state.waiting or self.state.terminated, self.last_state.terminated
+        # PodInitializing only says that an init container has yet to finish.
+        now = detail.reason if detail and detail.reason not in _HARMLESS else ""
+        if last and last.reason not in ("", now):
+            return f"{now or 'restarted'} after {last.reason}"
+        return now
+
 
 class Status(Struct, rename="camel", gc=False):
     phase: str = ""
     reason: str = ""
     message: str = ""
     start_time: datetime | None = None
+    pod_ip: str = field(default="", name="podIP")
     conditions: tuple[Condition, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
@@ -103,6 +122,9 @@ class Spec(Struct, rename="camel", gc=False):
     resources: Raw = _ABSENT
     overhead: Raw = _ABSENT
     tolerations: Raw = Raw(b"[]")
+    node_selector: Raw = _ABSENT
+    scheduler_name: str = ""
+    runtime_class_name: str = ""
 
     def requests(self) -> Requests:
         """Launchers of one template agree on these fields, so they share one computation."""
@@ -115,6 +137,38 @@ class Pod(Struct, gc=False):
     metadata: Metadata
     spec: Spec = field(default_factory=Spec)
     status: Status = field(default_factory=Status)
+
+    @property
+    def has_finished(self) -> bool:
+        return self.status.phase in ("Failed", "Succeeded")
+
+    @property
+    def unschedulable(self) -> str:
+        """The scheduler's reason for leaving the Pod pending."""
+        for each in () if self.spec.node_name else self.status.conditions:
+            if (each.type, each.reason) == ("PodScheduled", "Unschedulable"):
+                return each.message or each.reason
+        return ""
+
+    @property
+    def waiting(self) -> str:
+        """The scheduling gate or the container that the Pod waits for, and why."""
+        if gates := self.spec.scheduling_gates:
+            return f"held by the scheduling gate {', '.join(gate.name for gate in gates)}"
+        for kind, containers in (
+            ("init container", self.status.init_container_statuses),
+            ("container", self.status.container_statuses),
+        ):
+            for container in containers:
+                if not container.ready and (trouble := container.trouble):
+                    return f"{trouble} ({kind} {container.name})"
+        return ""
+
+    def true_since(self, condition: str, default: float) -> float | None:
+        for each in self.status.conditions:
+            if (each.type, each.status) == (condition, "True"):
+                return epoch(each.last_transition_time, default)
+        return None
 
 
 class _ManagedMetadata(Struct, gc=False):

@@ -1,4 +1,4 @@
-"""Pods, reduced to launchers and requesters. All other Pods decode to nothing."""
+"""Pods, reduced to launchers, requesters and preloaders. All other Pods decode to nothing."""
 
 import hashlib
 from enum import IntEnum
@@ -8,20 +8,24 @@ from msgspec import Struct
 
 from controller.model import names, pod_wire
 from controller.model.duration import epoch
-from controller.model.instances import Binding, Instance, decode_binding, decode_inventory
+from controller.model.instances import Binding, Instance, decode_binding, decode_saved
 from controller.model.names import Key
 from controller.model.nodes import Toleration
+from controller.model.placements import Labels
+from controller.model.preloaders import Preloader, decode_preloader
+from controller.model.requesters import (
+    InactiveRequester,
+    Requester,
+    decode_requester,
+    shared_labels,
+)
 from controller.model.requests import Requests
 from controller.model.wire import Encoded, decode_as, version_number
 
 _NO_MODELS_SIGNATURE = hashlib.sha256(b"[]").hexdigest()
-_FINISHED_PHASES = ("Failed", "Succeeded")
 # The kubelet first reports Ready=False as it starts a Pod. A later time is a fall from Ready.
 _FIRST_REPORT_SECONDS = 5.0
-_MOST_GPUS = 64
 _IDENTITY = frozenset((names.COMPONENT, names.CONFIG_NAME, names.NODE_NAME))
-
-Labels = tuple[tuple[str, str], ...]
 
 
 class Models(IntEnum):
@@ -76,6 +80,11 @@ class Launcher(Struct, frozen=True, gc=False):
     tolerations: tuple[Toleration, ...] = ()
     labels: Labels = ()
     """Only while it is bound."""
+    serving: bool = False
+    """The binder has its instance awake."""
+    address: str = ""
+    gpu_order: tuple[str, ...] = ()
+    """The order in which its node hands out GPUs, as we last saved it on the Pod."""
 
     @property
     def key(self) -> Key:
@@ -102,22 +111,6 @@ class Launcher(Struct, frozen=True, gc=False):
         return self.requester.rpartition(" ")[2]
 
 
-class Requester(Struct, frozen=True, gc=False):
-    """A server-requesting Pod that is on a node and has not ended."""
-
-    namespace: str
-    node: str
-    name: str
-    uid: str
-    server_config: str
-    scheduled_at: float = 0.0
-    ready_since: float | None = None
-    gpus: tuple[str, ...] = ()
-    steered: bool = False
-    """Whether its affinity names one of our labels."""
-    labels: Labels = ()
-
-
 class GoPopulator(Struct, frozen=True):
     """A running Pod of FMA's own populator, which must not serve a namespace beside us."""
 
@@ -131,12 +124,15 @@ class Orphan(Struct, frozen=True):
     pod: Launcher
 
 
+WatchedPod = Launcher | Requester | InactiveRequester | Preloader | GoPopulator | Orphan
+
+
 def decode_pod(encoded: Encoded) -> Launcher | Requester | None:
     record = decode_watched_pod(encoded)
-    return None if isinstance(record, GoPopulator | Orphan) else record
+    return record if isinstance(record, Launcher | Requester) else None
 
 
-def decode_watched_pod(encoded: Encoded) -> Launcher | Requester | GoPopulator | Orphan | None:
+def decode_watched_pod(encoded: Encoded) -> WatchedPod | None:
     pod = decode_as(pod_wire.DECODER, encoded)
     meta, labels = pod.metadata, pod.metadata.labels
     component, node = labels.get(names.COMPONENT), labels.get(names.NODE_NAME)
@@ -146,10 +142,13 @@ def decode_watched_pod(encoded: Encoded) -> Launcher | Requester | GoPopulator |
         return _launcher(pod, full_name if is_shortened else node, config)
     if meta.owner_references and (orphan := _orphan(pod, encoded)):
         return orphan
-    if meta.deletion_timestamp is not None or pod.status.phase in _FINISHED_PHASES:
+    if names.PRELOADER in labels:
+        return decode_preloader(pod)
+    # The binder's finalizer keeps a deleted requester after its containers have ended.
+    if meta.annotations.server_config and (meta.deletion_timestamp or not pod.has_finished):
+        return decode_requester(pod)
+    if meta.deletion_timestamp is not None or pod.has_finished:
         return None
-    if meta.annotations.server_config and pod.spec.node_name:
-        return _requester(pod)
     if component == names.PROGRAM and labels.get(names.APP_NAME) == "fma-controllers":
         return GoPopulator(meta.namespace, meta.name)
     return None
@@ -172,30 +171,11 @@ def _orphan(pod: pod_wire.Pod, encoded: Encoded) -> Orphan | None:
     return Orphan(_launcher(pod, node or pod.spec.node_name, config))
 
 
-def _requester(pod: pod_wire.Pod) -> Requester:
-    meta = pod.metadata
-    created = epoch(meta.creation_timestamp, 0.0)
-    conditions = {each.type: each for each in pod.status.conditions}
-    gpus = meta.annotations.accelerators.split(",", _MOST_GPUS)[:_MOST_GPUS]
-    return Requester(
-        intern(meta.namespace),
-        intern(pod.spec.node_name),
-        meta.name,
-        meta.uid,
-        intern(meta.annotations.server_config),
-        scheduled_at=_true_since(conditions.get("PodScheduled"), created) or created,
-        ready_since=_true_since(conditions.get("Ready"), created),
-        gpus=tuple(intern(uuid[:80]) for uuid in gpus if uuid),
-        steered=names.OURS.encode() in bytes(pod.spec.affinity),
-        labels=_shared(meta.labels),
-    )
-
-
 def _launcher(pod: pod_wire.Pod, node: str, config: str) -> Launcher:
     meta, notes, status = pod.metadata, pod.metadata.annotations, pod.status
     created = epoch(meta.creation_timestamp, 0.0)
     scheduled_at = created if pod.spec.node_name else None
-    ready_since, unready_since, unschedulable, evicted = None, None, "", ""
+    ready_since, unready_since, evicted = None, None, ""
     for condition in status.conditions:
         if condition.type == "Ready" and condition.status == "True":
             ready_since = epoch(condition.last_transition_time, created)
@@ -203,12 +183,11 @@ def _launcher(pod: pod_wire.Pod, node: str, config: str) -> Launcher:
             unready_since = epoch(condition.last_transition_time, created)
         elif condition.type == "PodScheduled" and pod.spec.node_name:
             scheduled_at = epoch(condition.last_transition_time, created)
-        elif condition.type == "PodScheduled" and condition.reason == "Unschedulable":
-            unschedulable = condition.message or condition.reason
         elif condition.type == "DisruptionTarget" and condition.status == "True":
             evicted = condition.reason or "evicted"
 
     models = _models(notes.signature)
+    saved = None if notes.inventory is None else decode_saved(notes.inventory)
     fell = (unready_since or 0) > epoch(status.start_time, float("inf")) + _FIRST_REPORT_SECONDS
     return Launcher(
         namespace=intern(meta.namespace),
@@ -222,12 +201,12 @@ def _launcher(pod: pod_wire.Pod, node: str, config: str) -> Launcher:
         config_hash=intern(notes.config_hash),
         requester=notes.requester,
         terminating=meta.deletion_timestamp is not None,
-        finished=_ending(status),
+        finished=_ending(status) if pod.has_finished else "",
         scheduled_at=scheduled_at,
         ready_since=ready_since,
         unready_since=unready_since,
-        unschedulable=intern(unschedulable),
-        waiting="" if ready_since is not None else intern(_waiting_for(pod)),
+        unschedulable=intern(pod.unschedulable),
+        waiting="" if ready_since is not None else intern(pod.waiting),
         models=models,
         labelled_stuck=meta.labels.get(names.STUCK) == "true",
         group=intern(notes.group),
@@ -236,48 +215,18 @@ def _launcher(pod: pod_wire.Pod, node: str, config: str) -> Launcher:
         requests=pod.spec.requests(),
         signature=notes.signature[:65] if notes.signature and models is Models.SOME else "",
         binding=decode_binding(notes.instance_id, notes.vllm_config) if notes.requester else None,
-        inventory=None if notes.inventory is None else decode_inventory(notes.inventory),
+        inventory=saved.instances if saved else None,
         steering_labels=tuple(sorted(intern(x) for x in meta.labels if names.is_steering_label(x))),
         allows_scale_down=bool(notes.scale_down),
         uncontrolled_owner=_uncontrolled_owner(meta.owner_references),
         ends_at=meta.deletion_timestamp.timestamp() if meta.deletion_timestamp else None,
         restarts=max((each.restart_count for each in status.container_statuses), default=0),
         tolerations=pod_wire.shared_tolerations(bytes(pod.spec.tolerations)),
-        labels=_shared(meta.labels) if notes.requester else (),
+        labels=shared_labels(meta.labels) if notes.requester else (),
+        serving=meta.labels.get(names.SLEEPING) == "false",
+        address=status.pod_ip,
+        gpu_order=saved.order if saved else (),
     )
-
-
-def _shared(labels: dict[str, str]) -> Labels:
-    return tuple((intern(name), intern(value)) for name, value in labels.items())
-
-
-def _true_since(condition: pod_wire.Condition | None, default: float) -> float | None:
-    if condition is None or condition.status != "True":
-        return None
-    return epoch(condition.last_transition_time, default)
-
-
-def _waiting_for(pod: pod_wire.Pod) -> str:
-    if gates := pod.spec.scheduling_gates:
-        return f"held by the scheduling gate {', '.join(gate.name for gate in gates)}"
-    for kind, containers in (
-        ("init container", pod.status.init_container_statuses),
-        ("container", pod.status.container_statuses),
-    ):
-        for container in containers:
-            if not container.ready and (trouble := _trouble(container)):
-                return f"{trouble} ({kind} {container.name})"
-    return ""
-
-
-def _trouble(container: pod_wire.ContainerStatus) -> str:
-    state, last = container.state, container.last_state.terminated
-    detail = state.waiting or state.terminated
-    # PodInitializing only says that an init container has yet to finish.
-    now = detail.reason if detail and detail.reason not in ("PodInitializing", "Completed") else ""
-    if last and last.reason not in ("", now):
-        return f"{now or 'restarted'} after {last.reason}"
-    return now
 
 
 def _uncontrolled_owner(owners: tuple[pod_wire.Owner, ...]) -> str:
@@ -291,8 +240,6 @@ def _uncontrolled_owner(owners: tuple[pod_wire.Owner, ...]) -> str:
 
 
 def _ending(status: pod_wire.Status) -> str:
-    if status.phase not in _FINISHED_PHASES:
-        return ""
     return ": ".join(filter(None, (status.phase, status.reason, status.message[:300])))
 
 

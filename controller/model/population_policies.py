@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from controller.model import names
 from controller.model.accelerators import CLASS_PREFIX, Accelerators
@@ -20,6 +20,7 @@ from controller.model.fields import (
 )
 from controller.model.nodes import Node
 from controller.model.quantity import UNIT
+from controller.model.schedules import Schedule, read_schedule
 from controller.model.selector import Clause, parse_selector
 from controller.model.wire import ANYTHING, Encoded, Metadata, decode_as, split_custom
 
@@ -92,6 +93,16 @@ class Policy(Struct, frozen=True):
     configs: frozenset[str] | None
     """The configs that it names, valid or not. None if the names cannot be read."""
     warnings: tuple[str, ...] = ()
+    schedule: Schedule | None = None
+
+    def at(self, now: float) -> "Policy":
+        """Returns the policy as it acts now. Outside its windows, it asks for nothing."""
+        if not (self.schedule and self.rule) or self.schedule.is_open(now):
+            return self
+        counts, total = dict.fromkeys(self.rule.counts, 0), self.rule.total and 0
+        return structs.replace(
+            self, rule=structs.replace(self.rule, counts=counts, spare=0, total=total)
+        )
 
 
 def decode_policy(
@@ -133,6 +144,7 @@ def decode_policy(
     spare = reader.read(names.SPARE, whole_number(node_limit)) or 0
     total = reader.read(names.TOTAL, whole_number(_LARGEST_TOTAL))
     spread_by = reader.read(names.SPREAD_BY, _LABEL_KEY) or ""
+    schedule = read_schedule(reader)
     errors += reader.errors.values()
     warnings = unknown_options(meta.annotations, names.POLICY_OPTIONS)
     if spread_by and names.TOTAL not in meta.annotations:
@@ -140,7 +152,7 @@ def decode_policy(
 
     rule = None if errors else Rule(clauses, counts, count_per, spare, node_limit, total, spread_by)
     configs = None if entries is None else frozenset(config for config, _ in entries)
-    return Policy(meta, status, rule, tuple(errors), configs, warnings)
+    return Policy(meta, status, rule, tuple(errors), configs, warnings, schedule)
 
 
 def _entries(value: object) -> list[tuple[str, object]]:

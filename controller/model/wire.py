@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct, field
 
 from controller.model.fields import InvalidError, Json
+from controller.model.names import Ref
 
 Encoded = bytes | msgspec.Raw
 T = TypeVar("T")
@@ -31,8 +32,8 @@ class Metadata(Struct, frozen=True, rename="camel"):
     creation_timestamp: str | None = None
 
     @property
-    def ref(self) -> tuple[str, str]:
-        return self.namespace, self.name
+    def ref(self) -> Ref:
+        return Ref(self.namespace, self.name)
 
 
 class _Custom(Struct):

@@ -22,6 +22,10 @@ class Delete(Struct, frozen=True):
     That a node is gone is always checked.
     """
 
+    @property
+    def reads_node_first(self) -> bool:
+        return self.checks_node or self.why is DeleteReason.NODE_GONE
+
 
 class MarkStuck(Struct, frozen=True):
     launcher: Launcher

@@ -70,6 +70,7 @@ def count_up(
         staged=staged,
         sleepers=snapshot.sleepers,
         idle_memory=idle_memory,
+        sleep_memory=snapshot.sleep_memory,
         warnings=snapshot.target.warnings,
         proven=proven,
     )

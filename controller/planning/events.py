@@ -7,8 +7,10 @@ from controller.allocation.reasons import ReasonCode
 from controller.model import names
 from controller.model.configs import Config
 from controller.model.names import Key
-from controller.model.pods import Launcher, Requester
+from controller.model.pods import Launcher
 from controller.model.population_policies import Policy
+from controller.model.requesters import Requester
+from controller.model.server_configs import ServerConfig
 from controller.planning.plans import Plan, Reason
 from controller.planning.snapshots import Snapshot
 
@@ -16,9 +18,11 @@ HOLD = names.OURS + "hold"
 UNTIL = names.OURS + "until"
 COUNT = names.OURS + "count"
 
+EventSubject = Launcher | Requester | Policy | Config | ServerConfig
+
 
 class EventRecord(NamedTuple):
-    subject: Launcher | Requester | Policy | Config
+    subject: EventSubject
     reason: str
     message: str
     warning: bool = True

@@ -1,5 +1,7 @@
 """Keeps a launcher's metadata true: steering labels, the inventory, and marks for node tools."""
 
+from msgspec import structs
+
 from controller.launcher.additions import SCALE_DOWN
 from controller.model import names
 from controller.model.fields import Json
@@ -12,8 +14,11 @@ from controller.planning.builder import PlanBuilder
 _USAGE_LAG_SECONDS = 60
 
 
-def patch_launchers(builder: PlanBuilder) -> None:
-    """All that one launcher needs goes in one patch, as each may cost the binder a retry."""
+def patch_launchers(builder: PlanBuilder, *, is_usable: bool) -> None:
+    """All that one launcher needs goes in one patch, as each may cost the binder a retry.
+
+    Without a usable config, only what steers requesters is kept true.
+    """
     for launcher in builder.snapshot.launchers:
         if launcher.terminating and launcher.steering_labels and not launcher.requester:
             # The scheduler counts a Pod's labels until the Pod is gone.
@@ -25,9 +30,9 @@ def patch_launchers(builder: PlanBuilder) -> None:
         steers = builder.snapshot.steering is not None and bool(labels or annotations)
         metadata: Json = {
             "labels": labels,
-            "annotations": annotations | _scale_down(launcher, builder),
+            "annotations": annotations | (_scale_down(launcher, builder) if is_usable else {}),
         }
-        if launcher.uncontrolled_owner and builder.options.controller_owner:
+        if is_usable and launcher.uncontrolled_owner and builder.options.controller_owner:
             metadata["ownerReferences"] = [{"uid": launcher.uncontrolled_owner, "controller": True}]
         if any(metadata.values()):
             changes = {field: value for field, value in metadata.items() if value}
@@ -38,30 +43,32 @@ def _steering(launcher: Launcher, builder: PlanBuilder) -> tuple[Json, Json]:
     """Returns the changes to its labels and to its annotations."""
     steering = builder.snapshot.steering
     if steering is None:
-        if names.STEER in builder.config_options.errors:
-            return {}, {}
-        removal = {} if launcher.inventory is None else {names.INVENTORY: None}
+        keeps = launcher.inventory is None or names.STEER in builder.config_options.errors
+        removal = {} if keeps else {names.INVENTORY: None}
         return dict.fromkeys(launcher.steering_labels), removal
     # The requesters' affinity ignores a bound launcher, so a bind needs no patch.
     if (wanted := steering.get(launcher.uid)) is None:
         return {}, {}
     labels: Json = {name: None for name in launcher.steering_labels if name not in wanted.labels}
-    labels |= {name: "true" for name in wanted.labels if name not in launcher.steering_labels}
+    labels |= {
+        name: "true" for name in sorted(wanted.labels) if name not in launcher.steering_labels
+    }
     saved = {each.id: each for each in launcher.inventory or ()}
     # Times are left out, as each replica has its own. An entry that is gone costs no patch.
     unsaved = [each for each in wanted.inventory if _facts(each) != _facts(saved.get(each.id))]
-    if unsaved and (labels or not all(_can_wait(each, saved.get(each.id)) for each in unsaved)):
-        return labels, {names.INVENTORY: encode_inventory(wanted.inventory)}
+    is_behind = unsaved or (wanted.inventory and wanted.gpu_order != launcher.gpu_order)
+    if (is_behind and labels) or not all(_can_wait(each, saved.get(each.id)) for each in unsaved):
+        return labels, {names.INVENTORY: encode_inventory(wanted.inventory, wanted.gpu_order)}
     return labels, {}
 
 
-def _facts(instance: Instance | None) -> tuple[str, tuple[str, ...], int] | None:
-    return (instance.digest, instance.gpus, instance.uses) if instance else None
+def _facts(instance: Instance | None) -> Instance | None:
+    return instance and structs.replace(instance, model="", last_used=0)
 
 
 def _can_wait(instance: Instance, saved: Instance | None) -> bool:
     """Whether it was only used again, and so soon that this is not worth a patch of its own."""
-    if saved is None or (instance.digest, instance.gpus) != (saved.digest, saved.gpus):
+    if saved is None or _facts(structs.replace(instance, uses=saved.uses)) != _facts(saved):
         return False
     soon = 0 <= instance.last_used - saved.last_used < _USAGE_LAG_SECONDS
     return soon and saved.uses < instance.uses < 2 * saved.uses
@@ -69,10 +76,12 @@ def _can_wait(instance: Instance, saved: Instance | None) -> bool:
 
 def _scale_down(launcher: Launcher, builder: PlanBuilder) -> Json:
     options = builder.config_options
-    unchanged = bool(options.allow_scale_down) == launcher.allows_scale_down
-    if unchanged or names.ALLOW_SCALE_DOWN in options.errors:
+    # cluster-autoscaler applies no disruption budget to a DaemonSet's Pod. It waits minutes before
+    # it removes a node, so the marks can stay until the binder has finished its own updates.
+    allows = bool(options.allow_scale_down) and not (launcher.requester and launcher.serving)
+    if allows == launcher.allows_scale_down or names.ALLOW_SCALE_DOWN in options.errors:
         return {}
-    if options.allow_scale_down:
+    if allows:
         return dict(SCALE_DOWN)
     written = builder.template.pod["metadata"]["annotations"] if builder.template else {}
     return {name: written.get(name) for name in SCALE_DOWN} | {names.SCALE_DOWN_MARK: None}

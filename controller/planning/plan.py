@@ -27,6 +27,9 @@ def plan(snapshot: Snapshot, now: float, options: Options) -> Plan:
 
     for orphan in snapshot.orphans:
         builder.delete(orphan, DeleteReason.ORPHANED)
+    for launcher in snapshot.launchers if snapshot.abandoned else ():
+        if launcher.uid in snapshot.abandoned and launcher.idle:
+            builder.delete(launcher, DeleteReason.STRAY_INSTANCE)
     revision = _usable_revision(builder)
     if snapshot.node is None or snapshot.node.draining:
         _vacate(builder)
@@ -55,8 +58,7 @@ def plan(snapshot: Snapshot, now: float, options: Options) -> Plan:
         builder.say(code, text)
     for launcher, phase in zip(snapshot.launchers, in_phase, strict=True):
         phases.report_progress(launcher, phase, builder)
-    if revision:
-        patch_launchers(builder)
+    patch_launchers(builder, is_usable=revision is not None)
     _check_expectations(builder)
     counts = count_up(builder, in_phase, closed=bool(closed), old=old, staged=staged)
     if len(builder.actions) > 1:

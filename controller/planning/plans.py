@@ -56,6 +56,8 @@ class Staged(Struct, frozen=True):
     """What halts it, or what it lacks."""
     node_fault: bool = False
     """The node is to blame for that, so another may go first."""
+    carrying: str = ""
+    """What it has yet to preload."""
 
 
 NOTHING_STAGED = Staged()
@@ -93,6 +95,7 @@ class KeyCounts(Struct, frozen=True):
     staged: Staged = NOTHING_STAGED
     sleepers: int = 0
     idle_memory: int = 0
+    sleep_memory: int = 0
     warnings: tuple[tuple[ReasonCode, str], ...] = ()
     proven: bool = False
     """A launcher of the current template is Ready."""

@@ -1,10 +1,11 @@
 """Everything that the plan for one key depends on."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
 from controller.allocation.key_view import KeyState
+from controller.allocation.spares.carrying import CARRIED, Carry
 from controller.allocation.targets import NO_TARGET, Target
 from controller.model.instances import Instance
 from controller.model.pod_groups import PodGroup
@@ -26,13 +27,15 @@ class Staging(Struct, frozen=True):
     backoff: FailureBackoff | None = None
     proven: bool = False
     """Its launchers are Ready on another node of this kind, so this one is no canary."""
+    carry: Carry = CARRIED
 
 
 class Steering(Struct, frozen=True):
     """What an idle launcher of a steered config should carry."""
 
-    labels: tuple[str, ...]
+    labels: Collection[str]
     inventory: tuple[Instance, ...]
+    gpu_order: tuple[str, ...] = ()
 
 
 class Snapshot(KeyState, frozen=True):
@@ -45,6 +48,9 @@ class Snapshot(KeyState, frozen=True):
     orphans: tuple[Launcher, ...] = ()
     target: Target = NO_TARGET
     sleepers: int = 0
+    sleep_memory: int = 0
+    abandoned: Collection[str] = ()
+    """The UIDs of the launchers that have a preloader's instance awake, which none could remove."""
     steering: Mapping[str, Steering] | None = None
     """By UID. None if the config is not steered."""
     rollout_denial: str = ""

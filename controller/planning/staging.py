@@ -68,8 +68,17 @@ def stage(builder: PlanBuilder) -> Staged:
         progress, problem, joining = _start(builder, staging, progress, missing)
     elif granted is not None and granted < builder.wanted:
         progress, problem = Progress.WAITING, "the idle memory budget leaves no room for more"
+    elif staging.carry.failure:
+        progress, problem = Progress.HALTED, staging.carry.failure
+    elif progress is Progress.READY and staging.carry.is_busy:
+        progress, node_fault = Progress.WAITING, True
+    elif progress is Progress.READY and staging.carry.pending:
+        progress = Progress.BOOTING
     if progress is Progress.BOOTING and not problem:
         problem = next(filter(None, (each.unschedulable for each in own)), "")
+
+    carrying = "its sleepers are being preloaded into them" * staging.carry.pending
+    carrying += "a canary must load a model, and no GPU is free" * staging.carry.is_busy
 
     if tend_staged_group(builder, joining) and joining:
         builder.actions.append(Create(joining, staged=True))
@@ -79,9 +88,10 @@ def stage(builder: PlanBuilder) -> Staged:
         detail = problem or (staging.denial if progress is Progress.WAITING else "")
         if progress is Progress.BOOTING and ready >= wanted:
             detail = f"a canary must stay Ready for {format_duration(builder.options.min_ready)}"
+        detail = detail if problem or ready < wanted else carrying or detail
         text = f"{min(ready, wanted)} of {wanted} staged launchers of {staging.config} are Ready"
         builder.say(ReasonCode.STAGING, f"{text}: {detail}" if detail else text, count=missing)
-    return Staged(progress, wanted, min(ready, wanted), missing, problem, node_fault)
+    return Staged(progress, wanted, min(ready, wanted), missing, problem, node_fault, carrying)
 
 
 def progress_of(launchers: list[Launcher], builder: PlanBuilder, *, proven: bool) -> Progress:

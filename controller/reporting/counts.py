@@ -43,6 +43,7 @@ class Counts:
     held_back: int = 0
     sleepers: int = 0
     idle_memory: int = 0
+    sleep_memory: int = 0
     old: int = 0
     progress: Counter[Progress] = field(default_factory=Counter)
     """In nodes."""
@@ -66,6 +67,7 @@ class Counts:
         self.held_back += keys * counts.held_back
         self.sleepers += keys * counts.sleepers
         self.idle_memory += keys * counts.idle_memory
+        self.sleep_memory += keys * counts.sleep_memory
         self.proven |= counts.proven
         self.over_budget += keys * any(x is ReasonCode.OVER_BUDGET for x, _ in counts.warnings)
         self.old += keys * counts.old
@@ -156,7 +158,7 @@ class CountIndex:
             for counts, keys in self._by_config.get(config, Counter()).items():
                 nodes = self._troubled[config, counts] if _is_troubled(counts) else ()
                 for ask in counts.desired:
-                    policy = (config[0], ask.policy)
+                    policy = Ref(config[0], ask.policy)
                     total = totals.get(policy) or totals.setdefault(policy, Counts())
                     wanted = min(ask.wanted(counts.demand), counts.wanted)
                     total.add_share(counts, wanted, keys, nodes)

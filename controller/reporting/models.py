@@ -42,10 +42,12 @@ def survey_models(cluster: Cluster) -> tuple[dict[Ref, Model], list[Launcher]]:
     models = {ref: Model(each.config) for ref, each in inventory.server_configs.items()}
 
     def model(launcher: Launcher, name: str) -> Model:
-        return models.setdefault((launcher.namespace, name), Model(launcher.config, exists=False))
+        return models.setdefault(
+            Ref(launcher.namespace, name), Model(launcher.config, exists=False)
+        )
 
     for node in sorted(cluster.occupancy.nodes()):
-        in_use = cluster.occupancy.gpus_in_use(node)
+        in_use = cluster.gpus.taken(node)
         for launcher in sorted(cluster.occupancy.launchers_on(node), key=lambda each: each.name):
             if launcher.finished:
                 continue
@@ -56,7 +58,9 @@ def survey_models(cluster: Cluster) -> tuple[dict[Ref, Model], list[Launcher]]:
             for instance in sleepers or ():
                 obstacle = out_of_reach(cluster, launcher, instance, in_use)
                 sleeper = Sleeper(launcher, instance, obstacle or _node_obstacle(cluster, node))
-                for name in inventory.models_of(launcher, instance) or [instance.model]:
+                for name in [x.name for x in inventory.models_of(launcher, instance)] or [
+                    instance.model
+                ]:
                     model(launcher, name).sleepers.append(sleeper)
     return dict(sorted(models.items())), unknown
 

@@ -1,15 +1,17 @@
 """The one definition of ready, and the errors and warnings of each policy and config."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from controller.model import names
 from controller.model.configs import Config
 from controller.model.names import Ref
 from controller.model.population_policies import Policy
+from controller.model.server_configs import ServerConfig
 from controller.planning.plan import config_malformed
 from controller.reporting.counts import CountIndex, Counts, Example
+from controller.reporting.findings import Finding, fit_findings, hash_mismatch
 from controller.reporting.rollouts import RolloutState, rollout_of, staging_of
 from controller.state.cluster import Cluster, OptionalApi
 from controller.state.graces import GraceKind
@@ -18,12 +20,6 @@ from controller.state.revisions import DryRunResult
 from controller.state.suspects import config_missing, suspicions
 
 _MOST_CONFIGS = 20
-
-
-class Finding(NamedTuple):
-    reason: str
-    """As its Event has it."""
-    text: str
 
 
 @dataclass
@@ -53,38 +49,44 @@ def assess(
     """Returns an assessment of each config in these namespaces, and then of each policy."""
     by_config = {ref: index.of_config(ref) for ref in cluster.configs if ref[0] in namespaces}
     by_policy = index.of_policies(ref for ref in index.configs() if ref[0] in namespaces)
+    models: dict[Ref, list[ServerConfig]] = defaultdict(list)
+    for model in cluster.inventory.server_configs.values() if namespaces else ():
+        models[model.config_ref].append(model)
     for ref, total in sorted(by_config.items()):
         if cluster.configs[ref].options.is_next and ref in cluster.revisions:
             yield _next_config(cluster, ref, index)
         else:
-            yield _config(cluster, ref, total, index)
+            yield _config(cluster, ref, total, index, models[ref])
     for ref in sorted(ref for ref in cluster.policies if ref[0] in namespaces):
         yield _policy(cluster, ref, by_policy.get(ref) or Counts(), by_config, now)
 
 
-def pool_is_ready(assessments: Iterable[Assessment], index: CountIndex) -> bool:
-    """Whether every policy is ready, and every config that should have a launcher."""
+def pool_is_ready(assessments: Iterable[Assessment], sums: Iterable[Counts]) -> bool:
+    """Whether every policy is ready, and every config that should have a launcher.
+
+    `sums` are by config. Requesters may want launchers of one that does not exist.
+    """
     in_use = (
         each
         for each in assessments
         if isinstance(each.subject, Policy)
         or (each.total.wanted and not each.subject.options.is_next)
     )
-    # Requesters may want launchers of a config that does not exist.
-    sums = map(index.of_config, index.configs())
     return all(each.ready for each in in_use) and all(x.short == x.cordoned for x in sums)
 
 
 def go_populator_warnings(cluster: Cluster, namespace: str = "") -> list[str]:
     return [
-        f"FMA's Go populator runs as Pod {names.title((pod.namespace, pod.name))}; it takes no "
+        f"FMA's Go populator runs as Pod {names.title(Ref(pod.namespace, pod.name))}; it takes no "
         "Lease, so it must be stopped before launcher-populator serves that namespace"
         for pod in sorted(cluster.go_populators, key=str)
         if namespace in ("", pod.namespace)
     ]
 
 
-def _config(cluster: Cluster, ref: Ref, total: Counts, index: CountIndex) -> Assessment:
+def _config(
+    cluster: Cluster, ref: Ref, total: Counts, index: CountIndex, models: list[ServerConfig]
+) -> Assessment:
     config, revision = cluster.configs[ref], cluster.revisions.get(ref)
     if revision is None:
         return Assessment(config, total, _errors(config, ["the config is being deleted"]), [])
@@ -92,6 +94,7 @@ def _config(cluster: Cluster, ref: Ref, total: Counts, index: CountIndex) -> Ass
     errors += [*revision.options.errors.values(), *sorted(total.refusals)]
     warnings = [Finding("TemplateWarning", text) for text in revision.warnings]
     warnings += [Finding("GoPopulator", text) for text in go_populator_warnings(cluster, ref[0])]
+    warnings += fit_findings(cluster, ref, models)
     if total.held_back:
         warnings.append(Finding("MemoryBudget", "the idle memory budget holds back launchers"))
     # The first node stays the example while others join it, so the text is steady.
@@ -125,7 +128,7 @@ def _policy(
     total.nodes, rule = cluster.types.count_selected(ref), policy.rule
     missing = 0
     for name in sorted(policy.configs or ()):
-        revision = cluster.revisions.get((ref[0], name))
+        revision = cluster.revisions.get(Ref(ref[0], name))
         # A config that it asks nothing of cannot make it unready.
         unused = rule and not (rule.counts[name] or rule.spare)
         if revision is None:
@@ -136,7 +139,7 @@ def _policy(
         elif revision.malformed:
             texts = [config_malformed(name, revision)]
         else:
-            texts = _obstacles(cluster, (ref[0], name), by_config[ref[0], name])
+            texts = _obstacles(cluster, Ref(ref[0], name), by_config[Ref(ref[0], name)])
             pending |= revision.untried and rule is not None
         if unused:
             warnings += [Finding("UnusableConfig", text) for text in texts]
@@ -175,7 +178,7 @@ def unplaced(cluster: Cluster, policy: Ref) -> dict[str, int]:
 
 def _obstacles(cluster: Cluster, config: Ref, total: Counts) -> list[str]:
     revision = cluster.revisions[config]
-    verdict, errors = revision.dry_run.verdict, []
+    verdict, errors = revision.dry_run.verdict, [*filter(None, [hash_mismatch(cluster, config)])]
     # A quota that is exactly full refuses the dry run too, which is no fault of a full pool.
     if verdict is DryRunResult.DENIED or (verdict is DryRunResult.OVER_QUOTA and total.missing):
         errors.append(revision.dry_run.message)

@@ -1,4 +1,4 @@
-"""Requesters that will never be served unless someone acts."""
+"""Requesters that will never be served, or never end, unless someone acts."""
 
 from collections.abc import Iterator
 from difflib import get_close_matches
@@ -7,15 +7,20 @@ from typing import NamedTuple
 
 from controller.model.fields import show
 from controller.model.names import Key
-from controller.model.pods import Launcher, Requester
+from controller.model.pods import Launcher
+from controller.model.requesters import Requester
 from controller.planning.phases import stranded
 from controller.reporting.counts import CountIndex
 from controller.state.cluster import Cluster
+
+# An unbind takes seconds. One that waits for a load to end takes as long as that load.
+_UNBIND_SECONDS, _LOAD_SECONDS = 10.0, 300.0
 
 
 class StrandedBy(StrEnum):
     LAUNCHER_FAILED = "launcher_failed"
     SERVER_CONFIG_MISSING = "server_config_missing"
+    NOT_RELEASED = "not_released"
 
 
 class Stranded(NamedTuple):
@@ -25,14 +30,32 @@ class Stranded(NamedTuple):
 
     def text(self, cluster: Cluster) -> str:
         """Not a field, as the search for a similar name is too costly for every scrape."""
+        if self.launcher and self.cause is StrandedBy.NOT_RELEASED:
+            return (
+                f"launcher {self.launcher.name} is stranded: it stays bound to the Terminating "
+                f"requester {self.requester.name}, as FMA cannot put that one's instance to sleep"
+            )
         if self.launcher:
             return stranded(self.launcher)
         model = self.requester.namespace, self.requester.server_config
         return f"requester {self.requester.name} {server_config_missing(cluster, *model)}"
 
 
-def stranded_requesters(cluster: Cluster, index: CountIndex) -> Iterator[Stranded]:
+def not_released(cluster: Cluster, now: float) -> Iterator[Stranded]:
+    """Returns the requesters that have been deleted, and whose launcher FMA does not unbind."""
+    for uid, ending in cluster.pods.ending.items():
+        pod, since = ending.pod, ending.since
+        for launcher in cluster.occupancy.launchers_on(pod.node):
+            if launcher.requester_uid == uid and launcher.live:
+                contents = cluster.inventory.contents.get(launcher.uid)
+                is_dead = contents and contents.is_awake_gone
+                if now >= since + (_UNBIND_SECONDS if is_dead else _LOAD_SECONDS):
+                    yield Stranded(pod, StrandedBy.NOT_RELEASED, launcher)
+
+
+def stranded_requesters(cluster: Cluster, index: CountIndex, now: float) -> Iterator[Stranded]:
     occupancy = cluster.occupancy
+    yield from not_released(cluster, now)
     for config in index.configs():
         nodes = (n for counts, nodes in index.troubled(config) if counts.stranded for n in nodes)
         for node in nodes:

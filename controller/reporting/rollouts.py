@@ -107,8 +107,9 @@ def state_of(cluster: Cluster, live: Ref, index: CountIndex) -> RolloutState:
 
 
 def by_hardware(
-    cluster: Cluster, live: Ref, decisions: Mapping[Key, Decision], *, staged: bool
+    cluster: Cluster, live: Ref, decisions: Mapping[Key, Decision], held_up: str, *, staged: bool
 ) -> dict[str, HardwareProgress]:
+    """`held_up` is why no preloader may start, if none may."""
     kinds: dict[str, HardwareProgress] = {}
     for key, (snapshot, plan) in decisions.items():
         counts, node = plan.counts, cluster.types.nodes.get(key.node)
@@ -118,7 +119,9 @@ def by_hardware(
         if staged:
             wanted, ready = counts.staged.wanted, counts.staged.ready
             denial = snapshot.staging.denial if snapshot.staging else ""
-            reason = counts.staged.problem or (denial if progress is Progress.WAITING else "")
+            carrying = counts.staged.carrying
+            carrying += f"; {held_up}" if carrying and held_up else ""
+            reason = counts.staged.problem or carrying or denial * (progress is Progress.WAITING)
         else:
             wanted, ready = counts.wanted - counts.blocked, min(counts.ready, counts.wanted)
             reason = counts.cause

@@ -5,9 +5,14 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import islice
 
+from controller.allocation.key_view import Role, role_in
 from controller.allocation.sleepers import is_warm
+from controller.model import names
+from controller.model.duration import format_duration
 from controller.model.names import Ref
-from controller.model.pods import Launcher, Requester
+from controller.model.pods import Launcher
+from controller.model.requesters import Requester
+from controller.planning.events import EventRecord
 from controller.reporting.histogram import Histogram
 from controller.state.cluster import Cluster
 
@@ -29,11 +34,37 @@ class Miss(StrEnum):
     BOUND_LAUNCHER = "bound_launcher"
     GPU_TAKEN = "gpu_taken"
     LAUNCHER_NOT_WARM = "launcher_not_warm"
+    WAKE_FAILED = "wake_failed"
     IN_USE = "in_use"
     UNKNOWN = "unknown"
+    ROLLOUT = "rollout"
+    EDITED = "edited"
+    LAUNCHER_DELETED = "launcher_deleted"
     EVICTED = "evicted"
     NEVER_LOADED = "never_loaded"
 
+
+EXPLANATIONS = {
+    Miss.OTHER_GPU: "its model slept on this node, on another GPU",
+    Miss.OTHER_NODE: "its model slept on another node",
+    Miss.BOUND_LAUNCHER: "its model slept in a launcher that serves another requester",
+    Miss.GPU_TAKEN: "its model slept on a GPU that another Pod had",
+    Miss.LAUNCHER_NOT_WARM: "its model slept in a launcher that was not Ready",
+    Miss.WAKE_FAILED: "its model's sleeper had failed to wake",
+    Miss.IN_USE: "every instance of its model was serving",
+    Miss.UNKNOWN: "we cannot tell what its launcher held",
+    Miss.ROLLOUT: "its model's sleepers were in launchers of an earlier template",
+    Miss.EDITED: "an edit of its model had ended that model's sleepers",
+    Miss.LAUNCHER_DELETED: "the launcher in which its model slept had been deleted",
+    Miss.EVICTED: "its model had been evicted for another",
+    Miss.NEVER_LOADED: "its model had not been loaded before",
+}
+STARTED, ENDED = "a requester started", "a requester ended"
+"""The log lines that make a trace for `simulate`."""
+MISSED = "StartMissed"
+PATH, CAUSE, MODEL = (names.OURS + each for each in ("path", "cause", "model"))
+MOST_MODELS = 200
+"""How many models the metrics name."""
 
 _RANKS = {miss: rank for rank, miss in enumerate(Miss)}
 _IN_REACH = (Miss.OTHER_GPU, Miss.OTHER_NODE)
@@ -57,6 +88,11 @@ class Starts:
     def __init__(self, cluster: Cluster) -> None:
         self.counts: Counter[tuple[Ref, Path, Miss]] = Counter()
         self.waits: dict[tuple[Ref, Path], Histogram] = {}
+        self.by_model: dict[Ref, Counter[Path]] = {}
+        """Beyond the first few models, under an empty name."""
+        self.trace: list[tuple[str, dict[str, str]]] = []
+        self.events: list[EventRecord] = []
+        """This and the trace are for the engine to take."""
         self._cluster = cluster
         self._starts: dict[str, _Start] = {}  # by the requester's UID
 
@@ -64,6 +100,7 @@ class Starts:
         """Call it before the change is applied, while the inventory is as the binder found it."""
         if isinstance(old, Requester) and not (isinstance(new, Requester) and new.uid == old.uid):
             self._starts.pop(old.uid, None)
+            self.trace.append((ENDED, _traced(old)))
             old = None
         if isinstance(new, Requester):
             self._requester(old if isinstance(old, Requester) else None, new, now)
@@ -74,17 +111,30 @@ class Starts:
         configs = self._cluster.configs
         self.counts = Counter({each: n for each, n in self.counts.items() if each[0] in configs})
         self.waits = {each: waits for each, waits in self.waits.items() if each[0] in configs}
+        models = self._cluster.inventory.server_configs
+        self.by_model = {x: n for x, n in self.by_model.items() if x in models or not x.name}
 
     def _requester(self, old: Requester | None, new: Requester, now: float) -> None:
         if old is None and new.ready_since is None:
             # The API's times are in whole seconds, so ours is better if the watch is not behind.
             scheduled_at = min(max(now, new.scheduled_at), new.scheduled_at + 1)
             self._starts[new.uid] = _Start(scheduled_at, self._miss(new, unknown=False))
+            gpus = {"gpus": str(new.placement.gpus)} if new.placement.gpus else {}
+            self.trace.append((STARTED, _traced(new) | gpus))
         start = self._starts.get(new.uid)
         if start and start.counted and new.ready_since and not start.served:
             waits = self.waits.setdefault(start.counted, Histogram(WAIT_BUCKETS))
             waits.observe(now - start.scheduled_at)
             start.served = True
+            if (path := start.counted[1]) is not Path.HOT and start.miss:
+                wait = format_duration(round(max(now - start.scheduled_at, 0)))
+                text = f"a {path} start, which took {wait}: {EXPLANATIONS[start.miss]}"
+                labels = {
+                    PATH: path.value,
+                    CAUSE: start.miss.value,
+                    MODEL: names.node_label(new.server_config),
+                }
+                self.events.append(EventRecord(new, MISSED, text, False, labels, identity=new.uid))
 
     def _launcher(self, old: Launcher | None, new: Launcher) -> None:
         requesters = {each.uid: each for each in self._cluster.occupancy.requesters_on(new.node)}
@@ -108,7 +158,9 @@ class Starts:
             if miss in _IN_REACH and start.miss and start.miss not in _IN_REACH:
                 # The sleeper came into reach too late for the scheduler.
                 miss = start.miss
-        start.counted = (new.key.config_ref, path)
+        start.counted, start.miss = (new.key.config_ref, path), miss
+        is_named = requester.model in self.by_model or len(self.by_model) < MOST_MODELS
+        self.by_model.setdefault(requester.model if is_named else Ref("", ""), Counter())[path] += 1
         self.counts[new.key.config_ref, path, miss] += 1
 
     def _start_of(self, requester: Requester) -> _Start:
@@ -116,11 +168,12 @@ class Starts:
 
     def _miss(self, requester: Requester, *, unknown: bool) -> Miss:
         inventory, occupancy = self._cluster.inventory, self._cluster.occupancy
-        model = inventory.server_configs.get((requester.namespace, requester.server_config))
+        model = inventory.server_configs.get(Ref(requester.namespace, requester.server_config))
         digest = model.digest if model else ""
-        found = {Miss.NEVER_LOADED}
-        if (requester.namespace, digest) in inventory.last_used:
-            found.add(Miss.EVICTED)
+        revision = self._cluster.revisions.get(model.config_ref) if model else None
+        found, current = {Miss.NEVER_LOADED}, revision.hash if revision else ""
+        if (usage := self._cluster.history.usage.get(requester.model)) and usage.loss:
+            found.add(Miss(usage.loss))
         if unknown:
             found.add(Miss.UNKNOWN)
         holders = inventory.holders(requester.namespace, digest)
@@ -130,11 +183,17 @@ class Starts:
                 break
             contents = inventory.contents[uid]
             is_here = contents.key.node == requester.node
-            in_use = occupancy.gpus_in_use(contents.key.node) - set(requester.gpus)
+            in_use = self._cluster.gpus.taken(contents.key.node) - set(requester.gpus)
             launcher = next(each for each in occupancy.launchers(contents.key) if each.uid == uid)
             for instance in (each for each in contents.running or () if each.digest == digest):
                 if instance.id == contents.awake:
                     found.add(Miss.IN_USE)
+                elif role_in(self._cluster, launcher) is Role.STAGED:
+                    continue
+                elif launcher.template_hash != current:
+                    found.add(Miss.ROLLOUT)
+                elif inventory.has_failed_wake(launcher, instance):
+                    found.add(Miss.WAKE_FAILED)
                 elif contents.requester:
                     found.add(Miss.BOUND_LAUNCHER)
                 elif not is_warm(self._cluster, launcher):
@@ -144,3 +203,8 @@ class Starts:
                 else:
                     found.add(Miss.OTHER_GPU if is_here else Miss.OTHER_NODE)
         return min(found, key=_RANKS.__getitem__)
+
+
+def _traced(requester: Requester) -> dict[str, str]:
+    pod = names.title((requester.namespace, requester.name))
+    return {"pod": pod, "model": requester.server_config, "node": requester.node}

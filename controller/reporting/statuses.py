@@ -4,7 +4,8 @@ from controller.model import names
 from controller.model.configs import Config
 from controller.model.duration import format_time
 from controller.model.fields import Json
-from controller.reporting.readiness import Assessment, Finding
+from controller.reporting.findings import Finding
+from controller.reporting.readiness import Assessment
 
 FMA_FIELDS = ("observedGeneration", "errors")
 """All that FMA's own CRDs keep."""

@@ -1,15 +1,17 @@
 """Why a requester is not served yet, and what a person can do about it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from controller.allocation.reasons import ReasonCode
 from controller.allocation.sleepers import is_warm
-from controller.model.names import Key
-from controller.model.pods import Launcher, Requester
+from controller.model.names import Key, Ref
+from controller.model.pods import Launcher
+from controller.model.requesters import Requester
 from controller.planning.phases import stranded
 from controller.planning.plans import Decision, Plan
-from controller.reporting.requesters import server_config_missing
+from controller.reporting.findings import CRASH_LOOP, model_errors
+from controller.reporting.requesters import not_released, server_config_missing
 from controller.state.cluster import Cluster
 
 _OPEN_THE_NODE = "Open the node, or delete the requester so that it is scheduled elsewhere."
@@ -52,11 +54,46 @@ class Wait(NamedTuple):
         return self.diagnosis.reason == "Served"
 
 
-def wait_of(cluster: Cluster, requester: Requester, decision: Callable[[Key], Decision]) -> Wait:
+def wait_of(
+    cluster: Cluster, requester: Requester, decision: Callable[[Key], Decision], now: float
+) -> Wait:
+    wait = _wait_of(cluster, requester, decision)
+    model = cluster.inventory.server_configs.get(requester.model)
+    if wait.served or model is None:
+        return wait
+    if requester.error:
+        text = f"FMA's binder reports: {requester.error}"
+        return wait._replace(diagnosis=Diagnosis("BinderError", text, "Correct what it names."))
+    loop = next((x for x in model_errors(cluster, model, now) if x.reason == CRASH_LOOP), None)
+    if loop and wait.diagnosis.reason in ("ModelLoading", "NotBound"):
+        text = f"model {model.name} is in a crash loop: {loop.text}"
+        advice = "Correct the InferenceServerConfig. Until then, scale its workload to 0."
+        return wait._replace(diagnosis=Diagnosis(CRASH_LOOP, text, advice))
+    return wait
+
+
+def inactive_waits(cluster: Cluster, now: float) -> Iterator[Wait]:
+    """Returns the requesters that have no node, and those that a launcher is stranded with."""
+    for pending in cluster.pods.pending.values():
+        pod, model = pending.pod, cluster.inventory.server_configs.get(pending.pod.model)
+        text = "it is not scheduled" + (f": {pending.waiting}" if pending.waiting else "")
+        if model is None:
+            text += f"; it also {server_config_missing(cluster, *pod.model)}"
+        advice = f"kubectl describe pod -n {pod.namespace} {pod.name}"
+        key = Key(pod.namespace, "", model.config) if model else None
+        yield Wait(pod, key, None, Diagnosis("RequesterUnscheduled", text, advice))
+    for each in not_released(cluster, now):
+        assert each.launcher
+        advice = f"kubectl delete pod -n {each.launcher.namespace} {each.launcher.name}"
+        diagnosis = Diagnosis("LauncherStranded", each.text(cluster), advice)
+        yield Wait(each.requester, each.launcher.key, each.launcher, diagnosis)
+
+
+def _wait_of(cluster: Cluster, requester: Requester, decision: Callable[[Key], Decision]) -> Wait:
     for launcher in cluster.occupancy.launchers_on(requester.node):
         if launcher.requester_uid == requester.uid:
             return Wait(requester, launcher.key, launcher, _bound(requester, launcher))
-    ref = (requester.namespace, requester.server_config)
+    ref = Ref(requester.namespace, requester.server_config)
     if (model := cluster.inventory.server_configs.get(ref)) is None:
         text = f"requester {requester.name} {server_config_missing(cluster, *ref)}"
         advice = "Create the InferenceServerConfig, or correct the requester's annotation."

@@ -9,13 +9,15 @@ import msgspec
 from cache.resources import NODES, PODS, Resource
 from controller.engine.changes import Record
 from controller.model import names
-from controller.model.configs import decode_config, decode_server_config
-from controller.model.devices import decode_device_class, decode_slice
+from controller.model.configs import decode_config
+from controller.model.devices import decode_claim, decode_device_class, decode_slice
 from controller.model.disruption_budgets import decode_budget
 from controller.model.nodes import decode_node
 from controller.model.pod_groups import decode_group
 from controller.model.pods import decode_watched_pod
 from controller.model.population_policies import decode_policy
+from controller.model.quotas import decode_quota
+from controller.model.server_configs import decode_server_config
 from controller.state.options import Options
 
 POLICIES = Resource(names.API_VERSION, "launcherpopulationpolicies")
@@ -25,9 +27,11 @@ POD_GROUPS = Resource("scheduling.run.ai/v2alpha2", "podgroups")
 RESOURCE_SLICES = Resource("resource.k8s.io/v1", "resourceslices", namespaced=False)
 DEVICE_CLASSES = Resource("resource.k8s.io/v1", "deviceclasses", namespaced=False)
 BUDGETS = Resource("policy/v1", "poddisruptionbudgets")
+RESOURCE_CLAIMS = Resource("resource.k8s.io/v1", "resourceclaims")
+QUOTAS = Resource("v1", "resourcequotas")
 CONFIG_MAPS = Resource("v1", "configmaps")
 
-OPTIONAL = (BUDGETS, POD_GROUPS, RESOURCE_SLICES, DEVICE_CLASSES)
+OPTIONAL = (BUDGETS, QUOTAS, RESOURCE_CLAIMS, POD_GROUPS, RESOURCE_SLICES, DEVICE_CLASSES)
 """A cluster may lack their API, or deny us the permission."""
 
 
@@ -38,6 +42,8 @@ class WatchedKind:
     gather: float = 0.0
     """Seconds by which an event may be delayed during a flood."""
     selector: Mapping[str, str] = field(default_factory=dict)
+    everywhere: bool = False
+    """It is watched in all namespaces, whichever we serve."""
 
 
 def watched_kinds(options: Options) -> list[WatchedKind]:
@@ -56,5 +62,7 @@ def watched_kinds(options: Options) -> list[WatchedKind]:
         WatchedKind(POD_GROUPS, decode_group, selector=ours),
         WatchedKind(BUDGETS, decode_budget),
         WatchedKind(RESOURCE_SLICES, decode_slice, gather=0.25),
+        WatchedKind(RESOURCE_CLAIMS, decode_claim, gather=0.05, everywhere=True),
+        WatchedKind(QUOTAS, decode_quota, gather=0.25),
         *([WatchedKind(DEVICE_CLASSES, decode_device_class)] if options.steer_devices else []),
     ]

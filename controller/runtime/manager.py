@@ -160,8 +160,10 @@ class Controller:
         yield from families.watches(watched, self._clock.monotonic())
         yield from families.work(term, self._clock.now())
         if term and term.assessed:
-            yield from families.pool(cluster, term.context.counts)
+            yield from families.pool(cluster, term.context.counts, self._clock.now())
             yield from families.starts(cluster, term.starts)
+            yield from families.models(cluster, term.starts, self._clock.now())
+            yield from families.spares(cluster, term)
 
     def _dump(self) -> dict[str, object]:
         term = self.engine.term

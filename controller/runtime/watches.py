@@ -22,6 +22,7 @@ from controller.runtime.kinds import (
     DEVICE_CLASSES,
     OPTIONAL,
     POD_GROUPS,
+    QUOTAS,
     RESOURCE_SLICES,
     WatchedKind,
     watched_kinds,
@@ -51,7 +52,9 @@ class Caches:
         self._informers: dict[tuple[Resource, str], Informer[Record]] = {
             (kind.resource, namespace): self._informer(kind, namespace)
             for kind in watched_kinds(engine.cluster.options)
-            for namespace in (self.namespaces if kind.resource.namespaced else ("",))
+            for namespace in (
+                self.namespaces if kind.resource.namespaced and not kind.everywhere else ("",)
+            )
         }
         self.informers: list[Informer[Any]] = list(self._informers.values())
         self._report_availability()
@@ -157,6 +160,7 @@ class Caches:
             for api, resource, purpose in (
                 (OptionalApi.POD_GROUPS, POD_GROUPS, "gangs need KAI's PodGroups: "),
                 (OptionalApi.BUDGETS, BUDGETS, ""),
+                (OptionalApi.QUOTAS, QUOTAS, ""),
             ):
                 informer = self._informers[resource, namespace]
                 text = None if informer.complete else ""
@@ -180,6 +184,7 @@ class Caches:
         has_gangs = any(template and template.gang for template in templates)
         options = self.engine.cluster.options
         needs = {POD_GROUPS: has_gangs, BUDGETS: options.bound_launcher_budget}
+        needs[QUOTAS] = bool(options.preloader_image)
         for informer in self.informers:
             needed = needs.get(informer.scope.resource, options.steer_devices)
             if _is_absent(informer) and not needed:

@@ -56,8 +56,18 @@ def resource_of(kind: str, api_version: str = "") -> Resource:
 
 
 def our_crds() -> Path:
-    packaged = Path(__file__).parent / "crds"
-    return packaged if packaged.is_dir() else Path(__file__).parents[2] / "manifests/crds"
+    return _ours("crds")
+
+
+def steering_policy() -> list[Json]:
+    """The chart's, for all namespaces, in the API version that the sandbox has."""
+    items = read_manifests(_ours("steering-policy.yaml"))
+    return [each | {"apiVersion": "admissionregistration.k8s.io/v1beta1"} for each in items]
+
+
+def _ours(name: str) -> Path:
+    packaged = Path(__file__).parent / name
+    return packaged if packaged.exists() else Path(__file__).parents[2] / "manifests" / name
 
 
 def read_manifests(*paths: Path) -> list[Json]:

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 CONTROL_PLANE = ("kubernetes-server 1.34.*", "kubernetes-client 1.34.*", "etcd 3.*")
+OLDEST_CONTROL_PLANE = ("kubernetes-server 1.31.*", "kubernetes-client 1.31.*", "etcd 3.*")
 
 
 class SandboxError(Exception):

@@ -1,16 +1,12 @@
-"""Stands in for FMA's binder, and for the launchers, sidecars and requesters that it drives.
-
-A model wakes and falls asleep in no time. What launchers hold is kept in memory only.
-"""
+"""Stands in for FMA's binder, and for the requesters that it tells to become Ready."""
 
 import asyncio
 import hashlib
 import json
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, suppress
-from functools import partial
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from random import Random
 from typing import Literal, NamedTuple
 
@@ -20,40 +16,22 @@ import msgspec
 from cache.errors import ApiError
 from cache.informer import Informer, Scope
 from cache.store import Store
+from controller.model.fields import InvalidError
 from controller.sandbox.admin import Admin, Json, resource_of
 from controller.sandbox.instances import (
     Instance,
-    State,
     choose,
     instance_id,
     instance_notes,
-    signature,
 )
 from controller.sandbox.kubelet import gpus_of, ready_status
+from controller.sandbox.launchers import RETRY_SECONDS, Launchers, Start
 from controller.sandbox.objects import FMA, annotation, is_live, is_ready, label, name_of, uid_of
-from controller.sandbox.simulator import Job, Simulator
 
 HOLDS_A_MODEL = hashlib.sha256(b'[["model","sleeping"]]').hexdigest()
 
 _PROVIDER, _REQUESTER = FMA + "provider", FMA + "requester"
 _BIND_NOTES = ("requester", "instance-id", "server-port", "vllm-config", "isc-routing-metadata")
-_RETRY_SECONDS = 1.0
-
-_Step = Callable[[str], Awaitable[None]]
-"""Takes the UID of the Pod to see to."""
-
-
-class Start(NamedTuple):
-    requester: str
-    model: str
-    node: str
-    launcher: str
-    path: Literal["hot", "warm", "cold"]
-    """As FMA counts: cold only if the binder created the launcher."""
-    waited_for_boot: bool
-    """Whether its launcher was not Ready yet when the requester was scheduled."""
-    seconds: float
-    """From being scheduled to being Ready."""
 
 
 class _Arrival(NamedTuple):
@@ -72,9 +50,7 @@ async def bind(admin: Admin, launcher: Json, requester: Json | None) -> Json:
     return await admin.patch("Pod", launcher["metadata"]["name"], {"metadata": changes})
 
 
-class Binder(Simulator):
-    poll_seconds = None
-
+class Binder(Launchers):
     def __init__(
         self,
         admin: Admin,
@@ -82,6 +58,7 @@ class Binder(Simulator):
         *,
         creates: bool = True,
         signature_lag: float = 0.1,
+        serves_http: bool = False,
         random: Random | None = None,
         on_start: Callable[[Start], object] = lambda _: None,
         clears_managed_fields: bool = False,
@@ -90,39 +67,17 @@ class Binder(Simulator):
 
         FMA does not clear managed fields. A Pod without them costs the API server less to write.
         """
-        super().__init__(admin)
-        self.starts: list[Start] = []
-        self.instances: dict[str, list[Instance]] = {}
-        """By the UID of each launcher that has been Ready."""
-        self.load_seconds = 0.0
-        self.crashing: set[str] = set()
-        """The models whose instances stop at the end of their load."""
-        self.unwakeable: set[str] = set()
-        """The names of the launchers whose sleepers refuse to wake."""
-        self.conflicts = 0
-        """How many of its updates were refused as the Pod had changed."""
+        super().__init__(
+            admin, signature_lag=signature_lag, serves_http=serves_http, on_start=on_start
+        )
         self._build_launcher, self._creates = build_launcher, creates
-        self._signature_lag, self._random = signature_lag, random or Random()
-        self._on_start = on_start
+        self._random = random or Random()
         self._managed_fields: list[Json] = [{}] if clears_managed_fields else []
-        self._due: dict[tuple[_Step, str], None] = {}
         self._node_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         # All by the requester's UID.
         self._arrivals: dict[str, _Arrival] = {}
         self._paths: dict[str, Literal["warm", "cold"]] = {}
         self._awaited_hashes: dict[str, str] = {}
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator["Binder"]:
-        """Runs in the background, and leaves no finalizer behind."""
-        task = asyncio.create_task(self.run())
-        try:
-            yield self
-        finally:
-            task.cancel()
-            with suppress(asyncio.CancelledError):
-                await task
-            await self.remove_finalizers()
 
     async def run(self) -> None:
         models = Scope(resource_of("InferenceServerConfig"), self.admin.namespace)
@@ -138,99 +93,25 @@ class Binder(Simulator):
         for launcher, held in list(self.instances.items()) if model else ():
             assert model
             own = (x for x in held if x.model == name_of(model) and x.state == "asleep")
-            self._drop(launcher, {x.id for x in own if x.id != instance_id(model, x.gpus)})
-
-    async def remove_finalizers(self) -> None:
-        """Lets the Pods be deleted once the binder has stopped."""
-        for pod in await self.admin.items("Pod"):
-            held = pod["metadata"].get("finalizers", [])
-            if held != (kept := [each for each in held if each not in (_PROVIDER, _REQUESTER)]):
-                await self.admin.patch("Pod", name_of(pod), {"metadata": {"finalizers": kept}})
-
-    def jobs(self, pods: list[Json]) -> Iterator[Job]:
-        for key in list(self._due):
-            for job in self.exclusive(key, partial(self._take, *key)):
-                del self._due[key]
-                yield job
-
-    async def _take(self, step: _Step, uid: str) -> None:
-        await step(uid)
-        if (step, uid) in self._due:
-            self._changed.set()
+            self.drop(launcher, {x.id for x in own if x.id != instance_id(model, x.gpus)})
 
     def notice(self, old: Json | None, new: Json | None) -> None:
+        super().notice(old, new)
         pod = new or old or {}
-        if not new:
-            self.instances.pop(uid_of(pod), None)
         if label(pod, "launcher-config-name"):
-            self._notice_launcher(pod)
+            self.loaded(pod)
         elif annotation(pod, "inference-server-config") and pod["spec"].get("nodeName"):
             if new and not (old and old["spec"].get("nodeName")):
                 ready = frozenset(uid for uid in self.instances if is_ready(self.pods[uid]))
                 self._arrivals[uid_of(pod)] = _Arrival(time.monotonic(), ready)
             self._queue(self._sync, uid_of(pod))
 
-    def _notice_launcher(self, launcher: Json) -> None:
-        if is_ready(launcher) and uid_of(launcher) not in self.instances:
-            self._hold(uid_of(launcher), [])
+    def loaded(self, launcher: Json) -> None:
         if requester := _requester_of(launcher):
             self._queue(self._sync, requester)
         for waiting, awaited in self._awaited_hashes.items():
             if awaited == annotation(launcher, "launcher-config-hash"):
                 self._queue(self._sync, waiting)
-
-    def _queue(self, step: _Step, uid: str, delay: float = 0.0) -> None:
-        if delay:
-            asyncio.get_running_loop().call_later(delay, self._queue, step, uid)
-        else:
-            self._due[step, uid] = None
-            self._changed.set()
-
-    # The launcher and its sidecar
-
-    def _hold(self, launcher: str, instances: list[Instance]) -> None:
-        if launcher in self.pods:
-            self.instances[launcher] = instances
-            self._queue(self._sign, launcher, self._signature_lag)
-
-    def _drop(self, launcher: str, ids: set[str]) -> None:
-        held = self.instances.get(launcher, [])
-        if held != (kept := [each for each in held if each.id not in ids]):
-            self._hold(launcher, kept)
-
-    def _instance(self, launcher: str, wanted: str) -> Instance | None:
-        return next((each for each in self.instances.get(launcher, ()) if each.id == wanted), None)
-
-    def _set_state(self, launcher: str, wanted: str, state: State) -> None:
-        held = self.instances.get(launcher, ())
-        self._hold(launcher, [x._replace(state=state) if x.id == wanted else x for x in held])
-
-    def _load(self, launcher: str, instance: Instance) -> None:
-        def finish() -> None:
-            if self._instance(launcher, instance.id) == instance:
-                crashes = instance.model in self.crashing
-                self._set_state(launcher, instance.id, "stopped" if crashes else "awake")
-                self._notice_launcher(self.pods[launcher])
-
-        self._hold(launcher, [*self.instances[launcher], instance])
-        if self.load_seconds:
-            asyncio.get_running_loop().call_later(self.load_seconds, finish)
-        else:
-            finish()
-
-    async def _sign(self, uid: str) -> None:
-        launcher = self.pods.get(uid)
-        held = self.instances.get(uid, ())
-        digest = signature((x.id for x in held), {x.id for x in held if x.state == "stopped"})
-        if launcher and annotation(launcher, "vllm-instance-signature") != digest:
-            changes = {"uid": uid, "annotations": {FMA + "vllm-instance-signature": digest}}
-            try:
-                reply = await self.admin.patch("Pod", name_of(launcher), {"metadata": changes})
-                self.remember(reply)
-            except ApiError:
-                self._queue(self._sign, uid, _RETRY_SECONDS)
-
-    # The binder
 
     async def _sync(self, uid: str) -> None:
         try:
@@ -238,7 +119,9 @@ class Binder(Simulator):
         except ApiError as error:
             conflict = error.status == 409
             self.conflicts += conflict
-            self._queue(self._sync, uid, 0.01 if conflict else _RETRY_SECONDS)
+            self._queue(self._sync, uid, 0.01 if conflict else RETRY_SECONDS)
+        except InvalidError:  # No launcher can be built from its config, until that is mended.
+            self._queue(self._sync, uid, RETRY_SECONDS)
 
     async def _reconcile(self, uid: str) -> None:
         requester = self.pods.get(uid)
@@ -292,11 +175,11 @@ class Binder(Simulator):
         notes["requester"] = f"{uid_of(requester)} {name_of(requester)}"
         binding = _prefixed({"dual": name_of(requester)}), _prefixed(notes), {_PROVIDER: True}
         if choice := choose(ready, wanted, config["spec"]["maxInstances"]):
-            self._drop(choice.launcher, {victim.id for victim in choice.victims})
+            self.drop(choice.launcher, {victim.id for victim in choice.victims})
             return await self._update(self.pods[choice.launcher], *binding)
         if idle or not self._creates:
             if uid_of(requester) not in self._awaited_hashes:
-                self._queue(self._look_again, uid_of(requester), _RETRY_SECONDS)
+                self._queue(self._look_again, uid_of(requester), RETRY_SECONDS)
             self._awaited_hashes[uid_of(requester)] = current
             return None
         self._paths[uid_of(requester)] = "cold"
@@ -310,23 +193,23 @@ class Binder(Simulator):
         requester = await self._update(requester, labels, notes, {_REQUESTER: True})
         if not self._is_up(launcher) or not wanted:
             return
-        if self._instance(uid_of(launcher), wanted) is None:
+        if self.instance(uid_of(launcher), wanted) is None:
             self._paths.setdefault(uid, "warm")
             port, gpus = int(annotation(launcher, "server-port")), tuple(gpus_of(requester))
-            new = Instance(wanted, port, time.monotonic(), _model_of(requester), gpus, "loading")
-            self._load(uid_of(launcher), new)
-        instance = self._instance(uid_of(launcher), wanted)
+            new = Instance(wanted, port, model=_model_of(requester), gpus=gpus)
+            self.load(uid_of(launcher), new)
+        instance = self.instance(uid_of(launcher), wanted)
         if instance is None or instance.state == "loading":
             return
         if instance.state == "stopped":
-            self._drop(uid_of(launcher), {wanted})
+            self.drop(uid_of(launcher), {wanted})
             await self._delete(requester)
             return
         if instance.state == "asleep" and name_of(launcher) in self.unwakeable:
-            self._queue(self._sync, uid, _RETRY_SECONDS)
+            self._queue(self._sync, uid, RETRY_SECONDS)
             return
         if instance.state == "asleep":
-            self._set_state(uid_of(launcher), wanted, "awake")
+            self.set_state(uid_of(launcher), wanted, "awake")
         labels, notes = _routing(launcher)
         await self._update(launcher, labels | _prefixed({"sleeping": "false"}), notes, {})
         if not is_ready(requester) and is_live(requester) and requester["status"].get("podIP"):
@@ -342,8 +225,7 @@ class Binder(Simulator):
                 uid_of(launcher) not in arrival.ready_launchers,
                 time.monotonic() - arrival.at,
             )
-            self.starts.append(start)
-            self._on_start(start)
+            self.note_start(start)
 
     async def _part(self, uid: str, launcher: Json | None) -> None:
         self._arrivals.pop(uid, None)
@@ -351,11 +233,11 @@ class Binder(Simulator):
         if launcher and _is_deleted(launcher):
             await self._update(launcher, {}, {}, {_PROVIDER: False})
         elif launcher:
-            instance = self._instance(uid_of(launcher), annotation(launcher, "instance-id"))
+            instance = self.instance(uid_of(launcher), annotation(launcher, "instance-id"))
             if instance and instance.state in ("loading", "stopped"):
                 return  # Its port is shut, so the binder keeps retrying `/sleep`.
             if instance:
-                self._set_state(uid_of(launcher), instance.id, "asleep")
+                self.set_state(uid_of(launcher), instance.id, "asleep")
             await self._drop_if_obsolete(launcher)
             labels, notes = _routing(launcher)
             await self._update(
@@ -375,7 +257,7 @@ class Binder(Simulator):
                 name = config["annotations"]["isc-name"]
                 model = await self.admin.get("InferenceServerConfig", name)
                 if instance_id(model, config.get("gpu_uuids", ())) != bound:
-                    self._drop(uid_of(launcher), {bound})
+                    self.drop(uid_of(launcher), {bound})
 
     def _is_up(self, launcher: Json) -> bool:
         return is_ready(launcher) and uid_of(launcher) in self.instances

@@ -17,7 +17,13 @@ import anyio
 from cache.client import Client
 from cache.credentials import Credentials, CredentialsError, Source
 from cache.errors import ApiError
-from controller.sandbox.binaries import SandboxError, control_plane_folder, program
+from controller.sandbox.binaries import (
+    OLDEST_CONTROL_PLANE,
+    SandboxError,
+    control_plane_folder,
+    install,
+    program,
+)
 from controller.sandbox.processes import Process, free_port
 
 USERS = {
@@ -29,6 +35,10 @@ USERS = {
 }
 # No node lifecycle controller: it would evict everything from nodes that send no heartbeats.
 _CONTROLLERS = "serviceaccount,resourcequota,garbagecollector,namespace,resourceclaim-controller"
+_MUTATING_POLICIES = (
+    "--feature-gates=MutatingAdmissionPolicy=true",
+    "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+)
 _START_SECONDS = 90
 
 
@@ -78,6 +88,7 @@ class ApiServer:
             "--authorization-mode=RBAC",
             "--enable-admission-plugins=ExtendedResourceToleration",
             "--disable-admission-plugins=TaintNodesByCondition",
+            *plane.api_flags,
             *self._audit_flags,
             log=self._name,
         )
@@ -111,6 +122,7 @@ class ControlPlane:
         self.certificate = folder / "apiserver.crt"
         self.tokens = {user: secrets.token_hex(16) for user in USERS}
         self.etcd_url = f"http://127.0.0.1:{free_port()}"
+        self.api_flags: Sequence[str] = _MUTATING_POLICIES
         self.api_servers: list[ApiServer] = []
         self.api = ApiServer(self, "kube-apiserver", audit_policy)
         self._controllers = ",".join((_CONTROLLERS, *controllers))
@@ -217,14 +229,18 @@ async def control_plane(
     audit_policy: Any = None,
     parent: Path | None = None,
     controllers: Sequence[str] = (),
+    oldest: bool = False,
 ) -> AsyncIterator[ControlPlane]:
     """Without `scheduling` there is only etcd and the API server.
 
     `controllers` names more of the controller manager's to run, such as "disruption-controller".
+    With `oldest`, it is the oldest Kubernetes that we support, with no feature gate.
     """
-    programs = await control_plane_folder()
+    programs = await (install(OLDEST_CONTROL_PLANE) if oldest else control_plane_folder())
     folder = Path(tempfile.mkdtemp(prefix="launcher-populator-", dir=parent))
     plane = ControlPlane(programs, folder, audit_policy, controllers)
+    if oldest:
+        plane.api_flags = ()
     try:
         await plane.start(scheduling=scheduling)
         yield plane

@@ -21,6 +21,8 @@ class Instance(NamedTuple):
     model: str = ""
     gpus: tuple[str, ...] = ()
     state: State = "asleep"
+    config: Json | None = None
+    """As it was given to the launcher's API."""
 
 
 class Choice(NamedTuple):
@@ -28,10 +30,17 @@ class Choice(NamedTuple):
     victims: tuple[Instance, ...] = ()
 
 
+class _Dumper(yaml.SafeDumper):
+    def choose_scalar_style(self) -> str:
+        """Go puts double quotes around a string that would read as a number or a boolean."""
+        style: str = super().choose_scalar_style()
+        return style if isinstance(self.event, yaml.ScalarEvent) and self.event.implicit[0] else '"'
+
+
 def instance_id(server_config: Json, gpus: Sequence[str]) -> str:
-    """FMA's recipe, though Go may quote or fold an unusual string otherwise than PyYAML."""
+    """FMA's recipe. Go may write an unusual string or key otherwise, and a usual one alike."""
     given = server_config["spec"]["modelServerConfig"]
-    text = yaml.safe_dump({name: value for name, value in given.items() if value})
+    text = yaml.dump({name: value for name, value in given.items() if value}, Dumper=_Dumper)
     digest = hashlib.sha256(f"{text};gpus={','.join(gpus)}".encode()).digest()
     return f"I{base64.urlsafe_b64encode(digest).decode().rstrip('=')}i"
 

@@ -1,9 +1,10 @@
-"""Stands in for every node's kubelet: runs, readies and reaps Pods, with no containers.
+"""Stands in for every node's kubelet: runs, readies and reaps Pods. Only preloaders really run.
 
 An image tagged `missing` never pulls, and one tagged `crashes` makes its Pod fail. A requester
 is given GPUs. If it has a readiness probe, it stays unready until the binder has served it.
 """
 
+import hashlib
 import time
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -12,6 +13,7 @@ from itertools import count, islice
 from random import Random
 
 from controller.sandbox.admin import Admin, Json
+from controller.sandbox.containers import Container, is_preloader
 from controller.sandbox.objects import (
     GPU,
     annotation,
@@ -24,8 +26,7 @@ from controller.sandbox.simulator import Job, Simulator
 
 # FMA asks the requester itself for its GPUs. With no container to ask, they are in its ID.
 _RUNTIME = "sandbox://"
-# From the range that is reserved for documentation. Nothing connects to it.
-_POD_IP = "192.0.2.1"
+_ENDED = ("Failed", "Succeeded")
 
 
 class Kubelet(Simulator):
@@ -49,6 +50,15 @@ class Kubelet(Simulator):
         self._requester_seconds = requester_seconds
         self._pending_since: dict[str, float] = {}
         self._given: dict[str, list[str]] = {}
+        self.containers: dict[str, Container] = {}
+        """Those of the preloaders that have not ended, by UID."""
+
+    async def run(self) -> None:
+        try:
+            await super().run()
+        finally:
+            for container in self.containers.values():
+                container.remove()
 
     async def publish_gpus(self, node: str, gpus: int) -> Json:
         """Offers the GPUs through DRA, in a ResourceSlice that goes when the Node does."""
@@ -62,7 +72,12 @@ class Kubelet(Simulator):
         now, earlier, self._pending_since = time.monotonic(), self._pending_since, {}
         for pod in pods:
             meta = pod["metadata"]
-            if "deletionTimestamp" in meta:
+            if container := self.containers.get(meta["uid"]):
+                if "deletionTimestamp" in meta:
+                    container.stop(meta["deletionGracePeriodSeconds"])
+                if container.process.exit_code is not None:
+                    yield from self.exclusive(meta["uid"], partial(self._exited, pod, container))
+            elif "deletionTimestamp" in meta:
                 # Also with no grace and no node: a delete whose client dies can stop halfway,
                 # and in a cluster the kubelet or the Pod garbage collector finishes it.
                 if self.reaping and not meta.get("finalizers"):
@@ -70,34 +85,56 @@ class Kubelet(Simulator):
                     admin = self.admin.within(meta["namespace"])
                     reap = partial(admin.delete, "Pod", meta["name"], **options)
                     yield from self.exclusive(meta["uid"], reap)
+            elif is_preloader(pod) and pod["status"]["phase"] == "Running":
+                self.containers[meta["uid"]] = Container(pod, gpus_of(pod))
             elif _waits_to_start(pod):
                 since = self._pending_since[meta["uid"]] = earlier.get(meta["uid"], now)
                 if self.starting and now - since >= self._seconds_to_start(pod):
                     yield from self.exclusive(meta["uid"], partial(self._start, pod))
 
     def notice(self, old: Json | None, new: Json | None) -> None:
-        if old and (not new or new["status"]["phase"] in ("Failed", "Succeeded")):
+        if old and (not new or new["status"]["phase"] in _ENDED):
             self._given.pop(uid_of(old), None)
-        elif new and (gpus := gpus_of(new)):
+            if container := self.containers.pop(uid_of(old), None):
+                container.remove()
+        elif new and new["status"]["phase"] not in _ENDED and (gpus := gpus_of(new)):
             self._given[uid_of(new)] = gpus
-        if new and ("deletionTimestamp" in new["metadata"] or _waits_to_start(new)):
+        if new and (
+            "deletionTimestamp" in new["metadata"] or _waits_to_start(new) or is_preloader(new)
+        ):
             super().notice(old, new)
 
     def _seconds_to_start(self, pod: Json) -> float:
-        own = self._requester_seconds if _is_requester(pod) else None
+        own = self._requester_seconds if _is_requester(pod) or is_preloader(pod) else None
         return self.start_seconds if own is None else own
 
     async def _start(self, pod: Json) -> None:
         admin = self.admin.within(pod["metadata"]["namespace"])
         gpus = []
-        if _is_requester(pod):
-            gpus = await _claimed_gpus(admin, pod) or await self._plugin_gpus(pod)
+        if _is_requester(pod) or is_preloader(pod):
+            gpus = sorted(await _claimed_gpus(admin, pod)) or await self._plugin_gpus(pod)
         version = {"resourceVersion": pod["metadata"]["resourceVersion"]}
         changes = {"metadata": version, "status": started_status(pod, gpus)}
         self.remember(await admin.patch("Pod", name_of(pod), changes, "status"))
 
+    async def _exited(self, pod: Json, container: Container) -> None:
+        """Its restartPolicy is OnFailure."""
+        code, (status,) = container.process.exit_code, pod["status"]["containerStatuses"]
+        ending = {"terminated": {"exitCode": code, "message": container.message()}}
+        if code and "deletionTimestamp" not in pod["metadata"]:
+            container.restart()
+            status = status | {"restartCount": container.restarts, "lastState": ending}
+            changes: Json = {"containerStatuses": [status]}
+        else:
+            status = status | {"ready": False, "state": ending}
+            changes = {"phase": "Failed" if code else "Succeeded", "containerStatuses": [status]}
+            # The GPUs are free before the scheduler can hear of it.
+            self._given.pop(uid_of(pod), None)
+        admin = self.admin.within(pod["metadata"]["namespace"])
+        self.remember(await admin.patch("Pod", name_of(pod), {"status": changes}, "status"))
+
     async def _plugin_gpus(self, pod: Json) -> list[str]:
-        """One that asks for none gets one all the same, past the node's last if need be."""
+        """A requester that asks for none gets one all the same, past the node's last if need be."""
         node, uid = pod["spec"]["nodeName"], uid_of(pod)
         limits = pod["spec"]["containers"][0].get("resources", {}).get("limits", {})
         order: list[int] = []
@@ -108,7 +145,7 @@ class Kubelet(Simulator):
         taken = {gpu for holder, gpus in self._given.items() if holder != uid for gpu in gpus}
         uuids = (gpu_uuid(node, index) for part in (order, count(len(order))) for index in part)
         free = (each for each in uuids if each not in taken)
-        gpus = sorted(islice(free, int(limits.get(GPU, 0)) or 1))
+        gpus = sorted(islice(free, int(limits.get(GPU, 0)) or _is_requester(pod)))
         if uid in self.pods:
             self._given[uid] = gpus
         return gpus
@@ -173,7 +210,7 @@ def _status(pod: Json, gpus: Sequence[str], *, runs: bool, ready: bool) -> Json:
     return {
         "phase": "Running" if runs else "Pending",
         "startTime": since,
-        **({"podIP": _POD_IP} if runs else {}),
+        **({"podIP": _address(pod)} if runs else {}),
         "conditions": [
             {"type": kind, "status": str(holds), "lastTransitionTime": changed}
             for kind, (holds, changed) in conditions.items()
@@ -185,6 +222,12 @@ def _status(pod: Json, gpus: Sequence[str], *, runs: bool, ready: bool) -> Json:
             for each in pod["spec"]["containers"]
         ],
     }
+
+
+def _address(pod: Json) -> str:
+    """Each Pod has a loopback address of its own, as all launchers listen on one port."""
+    first, second, third = hashlib.sha256(uid_of(pod).encode()).digest()[:3]
+    return f"127.{1 + first % 254}.{second}.{1 + third % 254}"
 
 
 def _now() -> str:

@@ -74,11 +74,18 @@ def policy(
     return _annotated(_custom("LauncherPopulationPolicy", name, spec), annotations or {})
 
 
-def server_config(name: str, launcher_config: str, port: int = 8005, options: str = "") -> Json:
+def server_config(
+    name: str,
+    launcher_config: str,
+    port: int = 8005,
+    options: str = "",
+    annotations: Mapping[str, str] | None = None,
+) -> Json:
     """Two with the same port and options are one model to FMA, whatever their names."""
     server = {"port": port, **({"options": options} if options else {})}
     spec = {"launcherConfigName": launcher_config, "modelServerConfig": server}
-    return _custom("InferenceServerConfig", name, spec)
+    item = _custom("InferenceServerConfig", name, spec)
+    return _annotated(item, annotations) if annotations else item
 
 
 def requester(name: str, node_name: str, model: str) -> Json:
@@ -124,17 +131,23 @@ def gpu_requester(
 def steering_affinity(model: str) -> Json:
     """For a model whose name fits in a label's."""
     idle = {"key": FMA + "dual", "operator": "DoesNotExist"}
-    terms = [
-        {
-            "weight": weight,
-            "podAffinityTerm": {
-                "topologyKey": HOSTNAME,
-                "labelSelector": {"matchLabels": {key: "true"}, "matchExpressions": [idle]},
-            },
-        }
-        for key, weight in ((ASLEEP + model, 100), (OURS + "warm", 1))
-    ]
-    return {"podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": terms}}
+
+    def preferring(*labels: tuple[str, int]) -> Json:
+        terms = [
+            {
+                "weight": weight,
+                "podAffinityTerm": {
+                    "topologyKey": HOSTNAME,
+                    "labelSelector": {"matchLabels": {key: "true"}, "matchExpressions": [idle]},
+                },
+            }
+            for key, weight in labels
+        ]
+        return {"preferredDuringSchedulingIgnoredDuringExecution": terms}
+
+    near = (f"next.{OURS}{model}", 100), (ASLEEP + model, 10), (OURS + "warm", 1)
+    far = (f"failed.{OURS}{model}", 100)
+    return {"podAffinity": preferring(*near), "podAntiAffinity": preferring(far)}
 
 
 def gpu_uuid(node_name: str, index: int) -> str:

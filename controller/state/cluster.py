@@ -5,26 +5,34 @@ from enum import Enum, auto
 
 from msgspec import structs
 
-from controller.model.configs import Config, ServerConfig
-from controller.model.devices import DeviceClass, ResourceSlice
+from controller.model.configs import Config
+from controller.model.devices import DeviceClaim, DeviceClass, ResourceSlice
 from controller.model.disruption_budgets import DisruptionBudget
 from controller.model.names import Key, Ref
 from controller.model.nodes import Node
 from controller.model.pod_groups import PodGroup
-from controller.model.pods import GoPopulator, Launcher, Orphan, Requester
+from controller.model.pods import GoPopulator, Launcher, Orphan
 from controller.model.population_policies import DesiredCount, Policy, wanted_by
+from controller.model.quotas import Quota
+from controller.model.requesters import Requester
+from controller.model.server_configs import ServerConfig
 from controller.state.counting import either, index, put, put_in
 from controller.state.expectations import Expectations
+from controller.state.gpus import Gpus
 from controller.state.history import History
 from controller.state.inventory import Inventory
 from controller.state.key_limit import KeyLimit
+from controller.state.learning import Learning
 from controller.state.node_types import NodeTypes
 from controller.state.occupancy import Occupancy, Shift
 from controller.state.options import Options
+from controller.state.pod_changes import PodChanges
+from controller.state.preloads import Preloads
 from controller.state.revisions import DryRun
 from controller.state.slices import Slices
 from controller.state.suspects import PolicyGraces, may_name, suspicions
 from controller.state.templates import Templates
+from controller.state.timers import Timers
 
 Pod = Launcher | Requester
 
@@ -35,6 +43,7 @@ class OptionalApi(Enum):
     POD_GROUPS = auto()
     DEVICES = auto()
     BUDGETS = auto()
+    QUOTAS = auto()
 
 
 class Cluster:
@@ -51,9 +60,19 @@ class Cluster:
         self.configs, self.revisions = self.templates.configs, self.templates.revisions
         self.types = NodeTypes(self.templates.existing)
         self.occupancy = Occupancy()
-        self.inventory = Inventory()
-        self.slices = Slices()
+        self.preloads, self.slices = Preloads(), Slices()
+        self.inventory = Inventory(self.preloads)
+        nodes, history, aims = self.types.nodes, self.history, options.steer_devices
+        self.gpus = Gpus(nodes, self.occupancy, self.slices, self.preloads, history, aims=aims)
+        self._learning = Learning(history, self.inventory, self.occupancy, self.revisions)
+        self.pods = PodChanges(
+            nodes, self.occupancy, self.inventory, self.preloads, self.gpus, history, self._learning
+        )
         self.policies: dict[Ref, Policy] = {}
+        """As they act now."""
+        self.windows: Timers[Ref, Policy] = Timers()
+        """When each policy with a schedule may act otherwise, with the policy as it is written."""
+        self.quotas: dict[str, dict[str, Quota]] = {}  # by namespace, then by name
         self.reported_nodes: dict[str, Node] = {}
         """As the Node watch has them. Those of `types` also count the GPUs in ResourceSlices."""
         self.device_classes: dict[str, DeviceClass] = {}
@@ -107,7 +126,7 @@ class Cluster:
         """Returns the keys of a served namespace, config by config, and those of its history."""
         for config in sorted({*self.configs, *self.occupancy.configs()}):
             if served in ("", config[0]):
-                yield from self.keys_of([config])
+                yield from sorted(self.keys_of([config]))
         for key in self._group_keys() | self.history.open_keys():
             named = self.configs.get(key.config_ref)
             if served in ("", key.namespace) and not (named and named.options.is_next):
@@ -178,6 +197,8 @@ class Cluster:
         self.group_writes.clear()
         for uid in list(self.inventory.leaving):
             self.inventory.set_leaving(uid, False)
+        for pod in [each for each in self.preloads.pods.values() if not each.uid]:
+            self.preloads.set(pod, present=False)
 
     def apply_node(self, old: Node | None, new: Node | None, now: float) -> set[Key]:
         name = either(old, new).name
@@ -187,7 +208,8 @@ class Cluster:
     def apply_slice(
         self, old: ResourceSlice | None, new: ResourceSlice | None, now: float
     ) -> set[Key]:
-        return {key for node in self.slices.apply(old, new) for key in self._set_node(node, now)}
+        nodes = self.slices.apply(old, new)
+        return {key for x in nodes for key in self._set_node(x, now) | self.pods.with_models_on(x)}
 
     def apply_budget(self, old: DisruptionBudget | None, new: DisruptionBudget | None) -> None:
         budget = either(old, new)
@@ -198,6 +220,11 @@ class Cluster:
 
     def apply_policy(self, old: Policy | None, new: Policy | None, now: float) -> set[Key]:
         ref = either(old, new).meta.ref
+        if new and new.schedule:
+            self.windows.set(ref, new.schedule.next_change(now), new)
+        else:
+            self.windows.cancel(ref)
+        old, new = self.policies.get(ref), new and new.at(now)
         put(self.policies, ref, new)
         if old and new and (old.rule, old.configs) == (new.rule, new.configs):
             return set()
@@ -252,14 +279,16 @@ class Cluster:
     def apply_server_config(
         self, old: ServerConfig | None, new: ServerConfig | None, now: float
     ) -> set[Key]:
-        ref = (either(old, new).namespace, either(old, new).name)
-        self.inventory.set_server_config(self.inventory.server_configs.get(ref), new)
+        ref = either(old, new).ref
+        old = self.inventory.server_configs.get(ref)
+        self.inventory.set_server_config(old, new)
+        self._learning.model_changed(old, new)
         dirty = self._shifted(
             self.occupancy.set_server_config(ref, new.config if new else None), now
         )
         # A launcher may have been listed before the server config that it is bound for.
         for launcher in self.occupancy.bound_for(ref):
-            if self.inventory.observe(launcher, launcher, now):
+            if self.pods.observe(launcher, launcher, now):
                 dirty.add(launcher.key)
         for each in filter(None, (old, new)):
             holders = self.inventory.holders(each.namespace, each.digest)
@@ -278,17 +307,23 @@ class Cluster:
             return set()
         dirty = self._shifted(self.occupancy.set_pod(old, new), now)
         if was and not (is_now and is_now.uid == was.uid):
-            self._launcher_left(was)
-            dirty.add(was.key)
+            dirty |= self.pods.launcher_left(was) | {was.key}
             was = None
         if is_now:
-            self._launcher_changed(was, is_now, now)
+            dirty |= self.pods.launcher_changed(was, is_now, now)
             dirty.update(each.key for each in (was, is_now) if each)
-        if _gpus_in_use(old) != _gpus_in_use(new):
-            # The sleepers of other launchers on those GPUs come into reach, or go out of it.
-            for node in {pod.node for pod in (old, new) if pod}:
-                dirty.update(key for key in self.occupancy.keys_on(node) if self.is_steered(key))
+        before, after = (pod if isinstance(pod, Requester) else None for pod in (old, new))
+        if before or after:
+            dirty |= self.pods.requester_changed(before, after, now)
         return dirty
+
+    def apply_claim(self, old: DeviceClaim | None, new: DeviceClaim | None) -> set[Key]:
+        nodes = self.slices.apply_claim(old, new)
+        return {key for node in nodes for key in self.occupancy.keys_on(node)}
+
+    def apply_quota(self, old: Quota | None, new: Quota | None) -> None:
+        quota = either(old, new)
+        put_in(self.quotas, quota.namespace, quota.name, new)
 
     def apply_orphan(self, old: Orphan | None, new: Orphan | None) -> set[Key]:
         """The history also has those that we know only from the reply to a create."""
@@ -328,7 +363,7 @@ class Cluster:
 
     def is_steered(self, key: Key) -> bool:
         revision = self.revisions.get(key.config_ref)
-        return bool(revision and revision.options.steer)
+        return revision is None or revision.options.is_steered
 
     def _reached(self, record: Launcher | PodGroup, key: Key) -> None:
         """Events come in order, so the cache shows every write up to this one."""
@@ -347,6 +382,7 @@ class Cluster:
         changed = {key for key in keys if self.desired(key) != before.get(key.config_ref, ())}
         if new is None:
             self._graces.node_removed(name)
+            self.gpus.forget(name)
             self.history.set_suspect_budget(name, None)
         elif old and self.options.node_grace:
             occupied = filter(self.occupancy.launchers, changed)
@@ -354,17 +390,6 @@ class Cluster:
                 self._graces.node_changed(old, before, now, self.options.node_grace)
         moved = old is None or new is None or _placement(old) != _placement(new)
         return dirty | (keys if moved else changed)
-
-    def _launcher_changed(self, old: Launcher | None, new: Launcher, now: float) -> None:
-        self.inventory.observe(old, new, now)
-        if new.ready or (old and old.ready):
-            self.history.set_were_ready(new.uid, new.live and not (new.ready or new.was_ready))
-
-    def _launcher_left(self, launcher: Launcher) -> None:
-        self.inventory.remove(launcher)
-        self.history.set_were_ready(launcher.uid, False)
-        if not self.occupancy.launchers(launcher.key):
-            self._graces.remove(launcher.key)
 
     def _shifted(self, shifts: Iterable[Shift], now: float) -> set[Key]:
         dirty = set()
@@ -413,13 +438,9 @@ def _is_lowered(before: tuple[DesiredCount, ...], after: tuple[DesiredCount, ...
 
 def _placement(node: Node) -> Node:
     """Returns all that a plan reads of a node, besides what the policies make of it."""
-    return structs.replace(node, labels={"hardware": node.hardware})
-
-
-def _gpus_in_use(pod: Pod | None) -> tuple[str, ...]:
-    if isinstance(pod, Launcher):
-        return pod.binding.gpus if pod.binding else ()
-    return pod.gpus if pod else ()
+    return structs.replace(
+        node, labels={"hardware": node.hardware, "shares": str(node.shares_per_gpu)}
+    )
 
 
 def _same_but_for_version(old: Launcher | PodGroup, new: Launcher | PodGroup) -> bool:

@@ -31,7 +31,9 @@ class MergedCounts(DesiredCounts):
         return merged
 
     def __iter__(self) -> Iterator[Ref]:
-        return iter({(p[0], name) for p, desired in self._selections.items() for name in desired})
+        return iter(
+            {Ref(p[0], name) for p, desired in self._selections.items() for name in desired}
+        )
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

@@ -125,7 +125,7 @@ class Graces:
     def _set(self, key: Key, graces: tuple[Grace, ...]) -> None:
         for listed, present in ((self.by_key.get(key, ()), False), (graces, True)):
             for grace in listed:
-                policy = (key.namespace, grace.policy)
+                policy = Ref(key.namespace, grace.policy)
                 if grace.policy:
                     index(self.keys_by_policy, policy, key, present)
                 if grace.cause is GraceKind.SUSPECT:

@@ -1,18 +1,23 @@
 """What the controller knows that no object in the cluster shows. The leader saves it."""
 
+from collections import Counter
+
 from msgspec import Struct, structs
 
 from cache.backoff import doubling
 from controller.model.names import Key, Ref
 from controller.model.pods import Launcher
-from controller.state.counting import put
+from controller.model.server_configs import ServerConfig
+from controller.state.counting import put, put_in
 from controller.state.graces import Graces
 from controller.state.options import Options
 from controller.state.refusals import QuotaLack, Refusal, is_same_refusal
+from controller.state.usage import Usage
 
 FIRST_REFUSAL_DELAY = 0.5
 MOST_FORMER_TEMPLATES = 8
 AVOID_SECONDS = 600.0
+FIRST_PRELOAD_DELAY, LONGEST_PRELOAD_DELAY = 60.0, 3600.0
 
 Scope = Key | Ref
 """One key, or a whole config."""
@@ -53,6 +58,31 @@ class FormerTemplate(Struct, frozen=True, array_like=True):
     """When its config got another."""
 
 
+class PreloadFailure(Struct, frozen=True):
+    """A model that could not be preloaded into the launchers of one template."""
+
+    digest: str
+    message: str
+    attempts: int
+    retry_at: float
+
+
+class Stray(Struct, frozen=True):
+    """A launcher in which a preloader may leave an instance awake, until it reports otherwise."""
+
+    key: Key
+    preloader: str
+    model: str
+    gpus: int
+    expected: tuple[str, ...] = ()
+    since: float | None = None
+    """When the preloader ended without that report."""
+    cleanups: int = 0
+    """How many other preloaders have been sent to remove the instance."""
+    abandoned: bool = False
+    """No preloader could, so the launcher goes as soon as it is idle."""
+
+
 class History:
     def __init__(self, options: Options) -> None:
         self.graces = Graces()
@@ -69,6 +99,15 @@ class History:
         self.former_templates: dict[Ref, tuple[FormerTemplate, ...]] = {}  # the newest first
         self.avoided: dict[Key, float] = {}  # until when, the earliest first
         self.suspect_budgets: dict[str, float] = {}  # by node: since when
+        self.usage: dict[Ref, Usage] = {}  # by model
+        self.gpu_orders: Counter[str] = Counter()
+        """By hardware: how well we have guessed the GPU that its nodes hand out next."""
+        self.preload_failures: dict[Ref, dict[str, PreloadFailure]] = {}  # by model, then template
+        self.strays: dict[str, Stray] = {}  # by the launcher's UID
+        self.carried: dict[Ref, tuple[str, set[str]]] = {}
+        """By live config: a staged template, and the nodes that have had their sleepers carried."""
+        self.foreign_hashes: dict[Ref, str] = {}
+        """By config: its template hash when the binder created a launcher with another."""
         self._options = options
         self._changes = 0
 
@@ -166,9 +205,39 @@ class History:
     def forget_config(self, config: Ref) -> None:
         self.rollouts.pop(config, None)
         self.former_templates.pop(config, None)
+        self.carried.pop(config, None)
+        self.foreign_hashes.pop(config, None)
         for by_key in (self.backoffs, self.avoided):
             for key in [each for each in by_key if each.config_ref == config]:
                 del by_key[key]
+
+    def preload_failure(self, model: ServerConfig, template_hash: str) -> PreloadFailure | None:
+        failure = self.preload_failures.get(model.ref, {}).get(template_hash)
+        return failure if failure and failure.digest == model.digest else None
+
+    def preload_failed(self, model: ServerConfig, template_hash: str, why: str, now: float) -> None:
+        earlier = self.preload_failure(model, template_hash)
+        if earlier and now < earlier.retry_at:
+            return  # Loads that were under way together are one attempt.
+        attempts = earlier.attempts + 1 if earlier else 1
+        retry_at = now + doubling(attempts, FIRST_PRELOAD_DELAY, LONGEST_PRELOAD_DELAY)
+        failures = self.preload_failures.get(model.ref, {})
+        failures[template_hash] = PreloadFailure(model.digest, why[:500], attempts, retry_at)
+        # Those of the live and the staged template.
+        self.preload_failures[model.ref] = dict(
+            sorted(failures.items(), key=lambda x: x[1].retry_at)[-2:]
+        )
+        self.touch()
+
+    def end_preload_failure(self, model: Ref, template_hash: str) -> None:
+        if template_hash in self.preload_failures.get(model, ()):
+            put_in(self.preload_failures, model, template_hash, None)
+            self.touch()
+
+    def set_stray(self, launcher: str, stray: Stray | None) -> None:
+        if self.strays.get(launcher) != stray:
+            put(self.strays, launcher, stray)
+            self.touch()
 
     def set_orphan(self, key: Key, name: str, pod: Launcher | None) -> None:
         others = tuple(each for each in self.orphans.get(key, ()) if each.name != name)

@@ -6,17 +6,20 @@ from collections.abc import Collection, Iterable
 
 from msgspec import Struct, structs
 
-from controller.model.configs import ServerConfig
 from controller.model.instances import MOST_INSTANCES, Instance
 from controller.model.names import Key, Ref
 from controller.model.pods import Launcher, Models
+from controller.model.server_configs import ServerConfig
 from controller.state.counting import count, index, put
+from controller.state.preloads import Preloads
 from controller.state.signatures import match_signature
 
 _HALF_LIFE = 1800.0
 # A signature follows a bind within seconds. An instance that it has not shown by now never ran.
 _CONFIRMATION_SECONDS = 600.0
 _UNKNOWN_VALUE = 1.0
+# A wake takes about 4 s. A requester that left sooner than this says nothing about its sleeper.
+_WAKE_SECONDS = 10.0
 LAST_COPY = 1e9
 """Added to the value of a launcher without which a model would sleep nowhere."""
 
@@ -35,16 +38,25 @@ class Contents(Struct, frozen=True):
     """The ID of the instance that serves that requester."""
     template_hash: str = ""
     """Empty unless the launcher is Ready, and so could serve its models."""
+    waking_since: float | None = None
+    """Set from a bind to one of its sleepers until that one serves."""
+    has_stopped: bool = False
+    """An instance whose process has died still has its port and its place."""
+
+    @property
+    def is_awake_gone(self) -> bool:
+        """Whether the signature shows that the instance that it is bound for does not run."""
+        return self.running is not None and all(each.id != self.awake for each in self.running)
 
 
 class Inventory:
-    def __init__(self) -> None:
+    def __init__(self, preloads: Preloads) -> None:
+        self._preloads = preloads
         self.server_configs: dict[Ref, ServerConfig] = {}
         self.contents: dict[str, Contents] = {}  # by the launcher's UID
-        self.last_used: dict[Ref, int] = {}
-        """By namespace and digest. It outlives the sleepers, so that an eviction can be told."""
-        self._models: dict[Ref, set[str]] = {}  # by namespace and digest
-        self._holders: dict[Ref, set[str]] = {}  # the same, for launchers' UIDs
+        self._models: dict[tuple[str, str, str], list[ServerConfig]] = {}  # by config and digest
+        self._holders: dict[tuple[str, str], set[str]] = {}  # UIDs, by namespace and digest
+        self._unwakeable: dict[tuple[Key, str, str], set[str]] = {}  # with template and digest
         self.leaving: set[str] = set()
         """The UIDs of the launchers that we are deleting."""
         self._copies: dict[_Copy, Counter[Key]] = {}
@@ -59,13 +71,28 @@ class Inventory:
             return contents.running
         return tuple(each for each in contents.running if each.id != contents.awake)
 
-    def models_of(self, launcher: Launcher, instance: Instance) -> list[str]:
+    def models_of(self, launcher: Launcher, instance: Instance) -> list[ServerConfig]:
         """Returns the InferenceServerConfigs whose requesters could wake this instance."""
-        namespace = launcher.namespace
-        candidates = sorted(self._models.get((namespace, instance.digest), ()))
-        return [
-            m for m in candidates if self.server_configs[namespace, m].config == launcher.config
-        ]
+        return self._models.get((launcher.namespace, launcher.config, instance.digest), [])
+
+    def memory_of(self, launcher: Launcher, instance: Instance) -> int:
+        """Returns the host memory that the sleeper takes, or 0 if its model does not say."""
+        sizes = (each.preload.sleep_memory or 0 for each in self.models_of(launcher, instance))
+        return max(sizes, default=0)
+
+    def has_failed_wake(self, launcher: Launcher, instance: Instance) -> bool:
+        """Whether the model has a sleeper on this node that did not wake, and has not since."""
+        return (launcher.key, launcher.template_hash, instance.digest) in self._unwakeable
+
+    def copies(self, template_hash: str, digest: str) -> int:
+        """Returns how many Ready launchers of the template run the model."""
+        keys = self._copies.get((template_hash, digest))
+        return keys.total() if keys else 0
+
+    def best_covered(self, template_hash: str, digest: str, most: int) -> list[tuple[Key, int]]:
+        """Returns the keys with the most copies of the model, and how many each has."""
+        keys = self._copies.get((template_hash, digest))
+        return keys.most_common(most) if keys else []
 
     def names_in(self, launcher: Launcher) -> tuple[str, ...]:
         """Returns the models that sleep in a live launcher, for people."""
@@ -81,9 +108,9 @@ class Inventory:
     def values(self, launchers: Iterable[Launcher]) -> dict[str, float] | None:
         """Ranks those of one key's launchers that hold models, by UID.
 
-        A launcher with the fleet's last copy of a model comes first. Then come the sleepers' uses,
-        halved for each half hour unused and shared with the copies on other nodes. The value is
-        the logarithm of that sum at a fixed time, so the order never changes by itself.
+        One with a model's last copy, or with a declared spare, comes first. Then come the sleepers'
+        uses, halved for each half hour unused and shared with the copies on other nodes. The value
+        is the logarithm of that sum at a fixed time, so the order never changes by itself.
         """
         values: dict[str, float] = {}
         only_here: dict[_Copy, list[str]] = {}
@@ -98,7 +125,9 @@ class Inventory:
                 keys = self._copies.get(copy := (launcher.template_hash, each.digest), ())
                 recency = 2 ** ((each.last_used - latest) / _HALF_LIFE)
                 uses += max(each.uses, 1) * recency / max(len(keys), 1)
-                if len(keys) - (launcher.key in keys) == 0 and launcher.idle:
+                elsewhere = len(keys) - (launcher.key in keys)
+                declared = (x.preload.most_declared for x in self.models_of(launcher, each))
+                if elsewhere < max(1, *declared) and launcher.idle:
                     only_here.setdefault(copy, []).append(launcher.uid)
             if useful:
                 values[launcher.uid] = 2 * _UNKNOWN_VALUE + latest / _HALF_LIFE + math.log2(uses)
@@ -124,13 +153,11 @@ class Inventory:
     def set_server_config(self, old: ServerConfig | None, new: ServerConfig | None) -> None:
         for each, present in ((old, False), (new, True)):
             if each:
-                put(self.server_configs, (each.namespace, each.name), each if present else None)
-                index(self._models, (each.namespace, each.digest), each.name, present)
-        if old and (old.namespace, old.digest) not in self._models:
-            self.last_used.pop((old.namespace, old.digest), None)
-        # Its launchers may have been listed before it.
-        for uid in self.holders(new.namespace, new.digest) if new else ():
-            self._note_last_uses(self.contents[uid])
+                put(self.server_configs, each.ref, each if present else None)
+                key = each.namespace, each.config, each.digest
+                models = [x for x in self._models.get(key, ()) if x.name != each.name]
+                models += [each] * present
+                put(self._models, key, sorted(models, key=lambda x: x.name) or None)
 
     def remove(self, launcher: Launcher) -> bool:
         """Returns whether anything was known of the launcher."""
@@ -141,9 +168,11 @@ class Inventory:
     def observe(self, old: Launcher | None, new: Launcher, now: float) -> bool:
         """Notes a launcher's latest state. Returns whether its contents changed."""
         before = self.contents.get(new.uid)
-        if before is None and not new.binding and not new.inventory:
+        preloaded = self._preloads.loaded_into(new)
+        is_loading = self._preloads.is_loading_into(new)
+        if not (before or new.binding or new.inventory or preloaded or is_loading):
             return False
-        known = {each.id: each for each in before.known} if before else {}
+        known = {each.id: each for each in (*preloaded, *(before.known if before else ()))}
         if old is None or old.inventory != new.inventory:
             for saved in new.inventory or ():
                 seen = known.get(saved.id, saved)
@@ -154,24 +183,39 @@ class Inventory:
         awake = new.binding.id if new.binding else ""
         same_bind = before and (before.requester, before.awake) == (new.requester, awake)
         if before and before.awake in known and not same_bind:
-            known[before.awake] = structs.replace(known[before.awake], last_used=int(now))
+            left = known[before.awake]
+            failed = left.wake_failed or now >= (before.waking_since or now) + _WAKE_SECONDS
+            known[left.id] = structs.replace(left, last_used=int(now), wake_failed=failed)
         if new.binding and not (same_bind and known[awake].digest):
             known[awake] = self._used(new, known.get(awake), not same_bind, now)
 
+        waking_since = None
+        if awake and new.serving:
+            known[awake] = structs.replace(known[awake], wake_failed=False)
+        elif awake and before:
+            was_asleep = any(each.id == awake for each in before.running or ())
+            waking_since = before.waking_since if same_bind else now if was_asleep else None
+
         in_order = sorted(known.values(), key=lambda each: (each.id == awake, each.last_used))
-        kept, running = _confirmed(tuple(in_order[-MOST_INSTANCES:]), new, before, now)
+        kept, running, stopped = _confirmed(tuple(in_order[-MOST_INSTANCES:]), new, before, now)
+        if running is None and is_loading and before:
+            running = before.running  # The stranger is the preloader's, which will report it.
         template = new.template_hash if new.live and new.ready else ""
-        return self._set(new.uid, Contents(new.key, kept, running, new.requester, awake, template))
+        contents = Contents(
+            new.key, kept, running, new.requester, awake, template, waking_since, stopped
+        )
+        return self._set(new.uid, contents)
 
     def _used(self, launcher: Launcher, seen: Instance | None, again: bool, now: float) -> Instance:
         binding = launcher.binding
         assert binding
-        model = self.server_configs.get((launcher.namespace, binding.model))
+        model = self.server_configs.get(Ref(launcher.namespace, binding.model))
         # The server config may have been edited since the bind.
         digest = model.digest if model and model.options.split() == binding.options.split() else ""
         uses = (seen.uses if seen else 0) + again
         digest = seen.digest if seen and seen.digest else digest
-        return Instance(binding.id, binding.model, digest, binding.gpus, min(uses, 2**31), int(now))
+        usage = min(uses, 2**31), int(now), bool(seen and seen.wake_failed)
+        return Instance(binding.id, binding.model, digest, binding.gpus, *usage)
 
     def _set(self, uid: str, contents: Contents | None) -> bool:
         before = self.contents.get(uid)
@@ -181,10 +225,11 @@ class Inventory:
             for instance in (each.running or ()) if each else ():
                 assert each
                 index(self._holders, (each.key.namespace, instance.digest), uid, present)
+                if instance.wake_failed:
+                    failed = each.key, each.template_hash, instance.digest
+                    index(self._unwakeable, failed, uid, present)
         self._count_copies(uid, contents, +1)
         self._count_copies(uid, before, -1)
-        if contents:
-            self._note_last_uses(contents)
         put(self.contents, uid, contents)
         return True
 
@@ -199,21 +244,16 @@ class Inventory:
                 self._revalued.update(keys)
             put(self._copies, copy, keys or None)
 
-    def _note_last_uses(self, contents: Contents) -> None:
-        for instance in contents.known:
-            if (model := (contents.key.namespace, instance.digest)) in self._models:
-                self.last_used[model] = max(instance.last_used, self.last_used.get(model, 0))
-
 
 def _confirmed(
     known: tuple[Instance, ...], launcher: Launcher, before: Contents | None, now: float
-) -> tuple[tuple[Instance, ...], tuple[Instance, ...] | None]:
-    """Returns the instances that are still worth knowing, and those that run."""
+) -> tuple[tuple[Instance, ...], tuple[Instance, ...] | None, bool]:
+    """Returns the instances that are worth knowing, those that run, and if any has stopped."""
     states: dict[str, str] | None = {} if launcher.models is Models.NONE else None
     if launcher.models is Models.SOME:
         states = match_signature(tuple(each.id for each in known), launcher.signature)
     if states is None:
-        return known, None
+        return known, None, False
     awake = launcher.binding.id if launcher.binding else ""
     ran = {each.id for each in before.running or ()} if before else set()
     kept = tuple(
@@ -223,4 +263,5 @@ def _confirmed(
         or each.id == awake
         or (each.id not in ran and now - each.last_used < _CONFIRMATION_SECONDS)
     )
-    return kept, tuple(each for each in kept if states.get(each.id) == "running")
+    running = tuple(each for each in kept if states.get(each.id) == "running")
+    return kept, running, len(running) < len(states)

@@ -91,7 +91,7 @@ class NodeTypes:
     def configs_asked_of(self, node: str) -> set[Ref]:
         selections = self.selections_of(node).items()
         return {
-            (policy[0], config)
+            Ref(policy[0], config)
             for policy, desired in selections
             if policy not in self.refused
             for config in self.existing_among(policy[0], desired)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from controller.model.names import Key, Ref
-from controller.model.pods import Launcher, Requester
+from controller.model.pods import Launcher
+from controller.model.requesters import Requester
 from controller.state.counting import count, index
 
 K = TypeVar("K")
@@ -32,8 +33,8 @@ class _Site:
     demand: Mapping[str, Demand] = field(default_factory=dict)
 
     @property
-    def configs(self) -> set[str]:
-        return {*self.launchers, *self.demand}
+    def configs(self) -> Collection[str]:
+        return {**self.launchers, **self.demand}
 
 
 class Occupancy:
@@ -86,12 +87,6 @@ class Occupancy:
                 if (launcher.namespace, model) == server_config:
                     yield launcher
 
-    def gpus_in_use(self, node: str) -> set[str]:
-        """Returns the GPUs that requesters have. One that is ending has them until its unbind."""
-        bindings = filter(None, (launcher.binding for launcher in self.launchers_on(node)))
-        held = [each.gpus for each in bindings] + [each.gpus for each in self.requesters_on(node)]
-        return {gpu for gpus in held for gpu in gpus}
-
     def keys_on(self, node: str) -> Iterator[Key]:
         for namespace, site in self._sites.get(node, {}).items():
             for config in site.configs:
@@ -107,7 +102,7 @@ class Occupancy:
         """Returns the requesters whose InferenceServerConfig does not exist."""
         for namespace, site in self._sites.get(node, {}).items():
             for requester in site.requesters:
-                if (namespace, requester.server_config) not in self._config_of:
+                if Ref(namespace, requester.server_config) not in self._config_of:
                     yield requester
 
     def update_version(self, launcher: Launcher) -> None:
@@ -120,7 +115,7 @@ class Occupancy:
     def set_pod(
         self, old: Launcher | Requester | None, new: Launcher | Requester | None
     ) -> list[Shift]:
-        touched = {(pod.namespace, pod.node): None for pod in (old, new) if pod}
+        touched = {Ref(pod.namespace, pod.node): None for pod in (old, new) if pod}
         if old:
             self._enter_or_leave(old, -1)
         if new:
@@ -146,7 +141,7 @@ class Occupancy:
         if isinstance(pod, Requester):
             others = tuple(each for each in site.requesters if each.name != pod.name)
             site.requesters = (*others, pod) if step > 0 else others
-            _count_node(self._requesting_nodes, (pod.namespace, pod.server_config), pod, step)
+            _count_node(self._requesting_nodes, Ref(pod.namespace, pod.server_config), pod, step)
             return
         peers = tuple(each for each in site.launchers.get(pod.config, ()) if each.name != pod.name)
         if step > 0 or peers:
@@ -164,7 +159,7 @@ class Occupancy:
         shifts = []
         if site.requesters or site.demand:
             before, site.demand = site.demand, self._demand_at(namespace, site)
-            for config in {*before, *site.demand}:
+            for config in {**before, **site.demand}:
                 if before.get(config) != site.demand.get(config):
                     key = Key(namespace, node, config)
                     shifts.append((key, before.get(config, NO_DEMAND)))
@@ -185,7 +180,7 @@ class Occupancy:
         demand: dict[str, Demand] = {}
         for requester in site.requesters:
             bound = bound_config.get(requester.uid)
-            if config := bound or self._config_of.get((namespace, requester.server_config)):
+            if config := bound or self._config_of.get(Ref(namespace, requester.server_config)):
                 requesters, waiting = demand.get(config, NO_DEMAND)
                 demand[config] = Demand(requesters + 1, waiting + (bound is None))
         return demand

@@ -41,6 +41,9 @@ class Options:
     idle_memory_budget: Amount | None = None
     reclaim_across_namespaces: bool = False
     steer_devices: bool = False
+    preloader_image: str = ""
+    preloader_priority_class: str = ""
+    preloader_pull_secrets: tuple[str, ...] = ()
 
     def shared_with_commands(self) -> dict[str, Any]:
         """Returns the options as plain values, which `from_shared` reads."""

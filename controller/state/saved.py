@@ -16,17 +16,22 @@ from controller.model.names import Key, Ref
 from controller.model.pods import Launcher
 from controller.state.cluster import Cluster
 from controller.state.counting import put
+from controller.state.gpus import MOST_ORDER_SCORE
 from controller.state.graces import Grace, GraceKind
 from controller.state.history import (
     AVOID_SECONDS,
+    LONGEST_PRELOAD_DELAY,
     MOST_FORMER_TEMPLATES,
     FailureBackoff,
     FormerTemplate,
+    PreloadFailure,
     Rollout,
     StagedHash,
+    Stray,
 )
 from controller.state.refusals import Refusal
 from controller.state.revisions import DryRun
+from controller.state.usage import Usage
 
 T = TypeVar("T")
 
@@ -37,7 +42,8 @@ _MOST_UNPACKED_BYTES = 16 * 2**20
 _MOST_VALUES = 600_000
 _MOST_CONTAINERS = 100_000
 _MOST_GRACES_OF_A_NODE = 16
-_CHEAPEST_FIRST = ("backoffs", "refusals", "avoided", "dry_run", "shares", "graces")
+_MOST_STARTS = 1e9
+_CHEAPEST_FIRST = ("backoffs", "refusals", "avoided", "dry_run", "usage", "shares", "graces")
 
 
 class _FormerNode(Struct, array_like=True):
@@ -62,6 +68,11 @@ class _Config(Struct, omit_defaults=True):
     backoffs: dict[str, FailureBackoff] = {}  # by node
     former_templates: tuple[FormerTemplate, ...] = ()
     avoided: dict[str, float] = {}  # by node
+    usage: dict[str, Usage] = {}  # by model
+    preload_failures: dict[str, dict[str, PreloadFailure]] = {}  # by model, then by template
+    strays: dict[str, Stray] = {}  # by the launcher's UID
+    carried: tuple[str, list[str]] | None = None
+    foreign_hash: str = ""
 
 
 class Saved(Struct):
@@ -74,6 +85,7 @@ class Saved(Struct):
     nodes: dict[str, list[_FormerNode]]
     were_ready: list[str]
     suspect_budgets: dict[str, float] = {}  # by node
+    gpu_orders: dict[str, int] = {}  # by hardware
 
 
 def capture(cluster: Cluster, now: float) -> Saved:
@@ -109,7 +121,8 @@ def capture(cluster: Cluster, now: float) -> Saved:
     for key, pods in history.orphans.items():
         configs[key.config_ref].orphans += [(key.node, pod.name, pod.uid) for pod in pods]
     for ((namespace, policy), config), shares in history.shares.items():
-        configs[namespace, config].shares[policy] = dict(shares)
+        configs[Ref(namespace, config)].shares[policy] = dict(shares)
+    _capture_models(cluster, configs)
 
     by_namespace: dict[str, dict[str, _Config]] = defaultdict(dict)
     for (namespace, name), entry in configs.items():
@@ -130,7 +143,22 @@ def capture(cluster: Cluster, now: float) -> Saved:
         dict(formers),
         sorted(history.were_ready),
         dict(history.suspect_budgets),
+        dict(history.gpu_orders),
     )
+
+
+def _capture_models(cluster: Cluster, configs: dict[Ref, _Config]) -> None:
+    history, models = cluster.history, cluster.inventory.server_configs
+    for ref, usage in history.usage.items():
+        configs[models[ref].config_ref].usage[ref.name] = usage
+    for ref, failures in history.preload_failures.items():
+        configs[models[ref].config_ref].preload_failures[ref.name] = dict(failures)
+    for launcher, stray in history.strays.items():
+        configs[stray.key.config_ref].strays[launcher] = stray
+    for ref, (digest, nodes) in history.carried.items():
+        configs[ref].carried = digest, sorted(nodes)
+    for ref, digest in history.foreign_hashes.items():
+        configs[ref].foreign_hash = digest
 
 
 def restore(cluster: Cluster, saved: Saved, namespace: str, now: float) -> None:
@@ -155,12 +183,15 @@ def restore(cluster: Cluster, saved: Saved, namespace: str, now: float) -> None:
                     history.graces.node_changed(old, types.desired_if(old), now, seconds)
     for name in saved.suspect_budgets.keys() & types.nodes.keys():
         history.suspect_budgets[name] = _past(saved.suspect_budgets[name], now)
+    for hardware in {each.hardware for each in types.nodes.values()} if saved.gpu_orders else ():
+        if score := saved.gpu_orders.get(hardware):
+            history.gpu_orders[hardware] = max(min(score, MOST_ORDER_SCORE), -MOST_ORDER_SCORE)
     if listed := set(saved.were_ready):
         unready = (pod.uid for pod in cluster.occupancy.all_launchers() if not pod.ready)
         history.were_ready.update(uid for uid in unready if uid in listed)
     for space, configs in saved.configs.items():
         for name, entry in configs.items() if namespace in ("", space) else ():
-            _restore_config(cluster, (space, name), entry, now)
+            _restore_config(cluster, Ref(space, name), entry, now)
 
 
 def _restore_config(cluster: Cluster, ref: Ref, entry: _Config, now: float) -> None:
@@ -174,6 +205,7 @@ def _restore_config(cluster: Cluster, ref: Ref, entry: _Config, now: float) -> N
 
     if revision:
         _restore_templates(cluster, ref, entry, now)
+    _restore_models(cluster, ref, entry, now)
     keep_alive = (revision.options.keep_alive if revision else None) or options.demand_grace
     longest = {
         GraceKind.NODE: options.node_grace,
@@ -205,7 +237,43 @@ def _restore_config(cluster: Cluster, ref: Ref, entry: _Config, now: float) -> N
         history.set_orphan(key(node), name, Launcher(*key(node), name, uid, 1, now))
     for policy, shares in entry.shares.items():
         kept = {node: shares[node] for node in existing(shares) if shares[node] > 0}
-        history.shares[(ref[0], policy), ref[1]] = kept
+        history.shares[Ref(ref[0], policy), ref[1]] = kept
+
+
+def _restore_models(cluster: Cluster, config: Ref, entry: _Config, now: float) -> None:
+    history, models = cluster.history, cluster.inventory.server_configs
+    for name, saved in entry.usage.items():
+        if (ref := Ref(config.namespace, name)) not in models:
+            continue
+        usage = structs.replace(
+            saved,
+            starts=min(max(saved.starts, 0.0), _MOST_STARTS),
+            last_start=_past(saved.last_start, now),
+            failed_at=_past(saved.failed_at, now),
+        )
+        # A standby has counted too, but perhaps for less long.
+        own = history.usage.get(ref)
+        if own and own.rate(now) > usage.rate(now):
+            usage.starts, usage.last_start = own.starts, own.last_start
+        usage.placement = (own and own.placement) or usage.placement
+        history.usage[ref] = usage
+    latest = now + LONGEST_PRELOAD_DELAY
+    for name, failures in entry.preload_failures.items():
+        if (ref := Ref(config.namespace, name)) in models:
+            history.preload_failures[ref] = {
+                digest: structs.replace(
+                    x, attempts=max(x.attempts, 1), retry_at=min(x.retry_at, latest)
+                )
+                for digest, x in failures.items()
+            }
+    for uid, stray in entry.strays.items():
+        exists = any(each.uid == uid for each in cluster.occupancy.launchers(stray.key))
+        if exists and stray.key.config_ref == config and uid not in history.strays:
+            is_running = Ref(config.namespace, stray.preloader) in cluster.preloads.pods
+            history.set_stray(uid, None if is_running else structs.replace(stray, since=now))
+    if config in cluster.revisions:
+        put(history.carried, config, entry.carried and (entry.carried[0], set(entry.carried[1])))
+        put(history.foreign_hashes, config, entry.foreign_hash or None)
 
 
 def _restore_templates(cluster: Cluster, ref: Ref, entry: _Config, now: float) -> None:

@@ -1,22 +1,52 @@
 """The GPUs that DRA drivers list for each node."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from msgspec import structs
 
 from controller.model.accelerators import CLASS_PREFIX
-from controller.model.devices import ResourceSlice
+from controller.model.devices import DeviceClaim, ResourceSlice
 from controller.model.nodes import Node
 from controller.model.quantity import UNIT
-from controller.state.counting import put
+from controller.state.counting import count, put
 
 _GPUS = CLASS_PREFIX + "gpu"
 
 
 class Slices:
     def __init__(self) -> None:
+        self.holders: Counter[str] = Counter()
+        """The UIDs of the Pods whose claims keep a GPU from others."""
         self._all: dict[str, tuple[ResourceSlice, ...]] = {}  # by node
         self._whole: dict[str, tuple[ResourceSlice, ...]] = {}  # the last whole set of each pool
+        self._claims: dict[str, Counter[tuple[str, bool]]] = {}
+        """By pool, then by device and by whether the claim is a preloader's."""
+        self._node_of: dict[str, str] = {}  # by NVIDIA's pool
+
+    def claimed(self, node: str, *, by_preloaders: bool) -> set[str]:
+        """Returns the UUIDs of the GPUs that any workload has claimed."""
+        return {
+            uuid
+            for each in self._whole.get(node, ())
+            if (claimed := self._claims.get(each.pool[1]))
+            for uuid, device in zip(each.uuids, each.devices, strict=False)
+            if (device, False) in claimed or (by_preloaders and (device, True) in claimed)
+        }
+
+    def apply_claim(self, old: DeviceClaim | None, new: DeviceClaim | None) -> set[str]:
+        """Returns the nodes whose free GPUs may have changed."""
+        pools = set()
+        for claim, step in ((old, -1), (new, +1)):
+            for uid in claim.holders if claim else ():
+                count(self.holders, uid, step)
+            for pool, device in claim.devices if claim else ():
+                assert claim
+                claimed = self._claims.get(pool, Counter())
+                count(claimed, (device, claim.is_preloaders), step)
+                put(self._claims, pool, claimed or None)
+                pools.add(pool)
+        return {self._node_of[pool] for pool in pools if pool in self._node_of}
 
     def uuids(self, node: str) -> Iterator[str]:
         return (uuid for each in self._whole.get(node, ()) for uuid in each.uuids)
@@ -47,4 +77,7 @@ class Slices:
             is_whole = len(newest) >= newest[0].slices_in_pool
             whole += newest if is_whole else [each for each in before if each.pool == pool]
         put(self._whole, node, tuple(whole) or None)
+        for listed, owner in ((before, None), (whole, node)):
+            for each in (x for x in listed if x.uuids):
+                put(self._node_of, each.pool[1], owner)
         return tuple(whole) != before

@@ -77,7 +77,9 @@ class PolicyGraces:
         if grace.cause is GraceKind.SUSPECT:
             self._graces.remove(key, grace)
             if grace.until > now:
-                self._start(key, GraceKind.POLICY, grace.count, (key.namespace, grace.policy), now)
+                self._start(
+                    key, GraceKind.POLICY, grace.count, Ref(key.namespace, grace.policy), now
+                )
 
     def _start(self, key: Key, kind: GraceKind, count: int, policy: Ref, now: float) -> None:
         options = self._options

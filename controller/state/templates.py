@@ -25,7 +25,7 @@ class Templates:
     def next_of(self, live: Ref) -> Ref | None:
         """Returns the config that holds this one's next template, if there is exactly one."""
         candidates = self._next_configs.get(live, ())
-        return (live[0], min(candidates)) if len(candidates) == 1 else None
+        return Ref(live[0], min(candidates)) if len(candidates) == 1 else None
 
     def staging_of(self, live: Ref) -> Revision | None:
         """Returns the next config's revision, unless the live one has its template already."""
@@ -36,7 +36,7 @@ class Templates:
     def live_of(self, config: Ref) -> Ref:
         """Returns the config whose keys get the launchers of this one's template."""
         target = self.configs[config].options.next_for if config in self.configs else None
-        return (config[0], target) if target else config
+        return Ref(config[0], target) if target else config
 
     def apply(self, old: Config | None, new: Config | None, now: float) -> set[Ref]:
         """Returns the configs whose keys must be planned again."""
@@ -49,10 +49,10 @@ class Templates:
         for config, present in ((old, False), (new, True)):
             if config and (target := config.options.next_for):
                 in_use = present and config.meta.deletion_timestamp is None
-                index(self._next_configs, (ref[0], target), ref[1], in_use)
-                related.add((ref[0], target))
+                index(self._next_configs, Ref(ref[0], target), ref[1], in_use)
+                related.add(Ref(ref[0], target))
         lives = {*related, *(live for live in self._history.staged if live[0] == ref[0])}
-        related |= {(ref[0], n) for live in related for n in self._next_configs.get(live, ())}
+        related |= {Ref(ref[0], n) for live in related for n in self._next_configs.get(live, ())}
 
         # Live ones go first, as a promotion takes over the dry run of the next template.
         in_order = sorted(related, key=lambda each: self.live_of(each) != each)
@@ -74,7 +74,7 @@ class Templates:
             # A relist may skip a promotion. If it did, these launchers are old ones by now.
             if current and current.hash not in ("", staged.live_hash):
                 continue
-            holder = self.revisions.get((live[0], staged.next_config))
+            holder = self.revisions.get(Ref(live[0], staged.next_config))
             # An error in the next config changes nothing.
             in_error = holder and holder.options.is_next and holder.malformed
             formers = self._history.former_templates.get(live, ())
@@ -85,7 +85,7 @@ class Templates:
                 staged = structs.replace(staged, until=now + self._options.policy_grace)
             after[digest] = staged
         for name in sorted(self._next_configs.get(live, ())):
-            revision = self.revisions.get((live[0], name))
+            revision = self.revisions.get(Ref(live[0], name))
             if current and revision and revision.hash not in ("", current.hash):
                 after[revision.hash] = StagedHash(name, current.hash)
         if after == before:
@@ -122,7 +122,7 @@ class Templates:
 
     def _revise_next(self, config: Config, previous: Revision | None) -> Revision:
         options, path = config.options, f"metadata.annotations[{names.NEXT_FOR}]"
-        ref = (config.meta.namespace, options.next_for or "")
+        ref = Ref(config.meta.namespace, options.next_for or "")
         live = self.configs.get(ref)
         if error := options.errors.get(names.NEXT_FOR):
             return Revision(None, error=error, options=options)

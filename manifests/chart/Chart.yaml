@@ -2,6 +2,6 @@ apiVersion: v2
 name: launcher-populator
 description: Keeps warm launcher Pods on GPU nodes for llm-d fast model actuation
 type: application
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
 kubeVersion: ">=1.27.0-0"

@@ -49,7 +49,7 @@ rbac:
   create: true
   # Only KAI gangs need this.
   podGroups: true
-  # Only GPUs that a DRA driver lists need this. settings.steer-devices implies it.
+  # ResourceSlices and ResourceClaims, which only DRA needs. settings.steer-devices implies it.
   resourceSlices: true
   # Lists a node's Pods, in all namespaces, to tell whether making room there would help.
   nodePods: true
@@ -60,6 +60,11 @@ podDisruptionBudget:
 # The controller keeps a budget in each namespace that refuses to evict bound launchers.
 boundLauncherBudget:
   enabled: true
+# An admission policy that steers each new requester to where its model sleeps. With auto, it is
+# installed if the cluster has the MutatingAdmissionPolicy API. `helm template` cannot look.
+steeringPolicy:
+  enabled: auto
+
 # An admission policy that keeps bound launchers alive when their LauncherConfig is deleted.
 boundLauncherPolicy:
   enabled: true

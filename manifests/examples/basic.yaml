@@ -34,7 +34,7 @@ spec:
           resources:
             requests: {cpu: "1", memory: 4Gi}
             limits:
-              memory: 16Gi
+              memory: 48Gi  # Sleepers keep their weights here: about 16Gi for a 7B model.
 ---
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: LauncherPopulationPolicy

@@ -8,16 +8,22 @@ import click
 from controller.cli.errors import BadInput
 from controller.cli.flags import CommandWithArguments, with_flags
 from controller.cli.inspector import inspecting
-from controller.cli.leases import lease_warnings
+from controller.cli.model_tables import MODEL_HEADERS, model_rows, print_spares
 from controller.cli.output import output_option, print_json, print_line, print_table, print_warnings
+from controller.cli.reports.models import model_report
 from controller.cli.reports.node import node_report
 from controller.cli.reports.pod import pod_report
 from controller.cli.shared_flags import INSPECTING
+from controller.cli.warnings import lease_warnings
 from controller.model import names
 from controller.model.duration import format_duration
 from controller.model.fields import Json, show
 
-_POD, _NODE = ("pod", "pods", "po"), ("", "node", "nodes", "no")
+_KINDS = {
+    **dict.fromkeys(("pod", "pods", "po"), "pod"),
+    **dict.fromkeys(("", "node", "nodes", "no"), "node"),
+    **dict.fromkeys(("isc", "model", "inferenceserverconfig", "inferenceserverconfigs"), "isc"),
+}
 _LINKS = {
     "requester": "Requester",
     "serverConfig": "InferenceServerConfig",
@@ -29,28 +35,46 @@ _LINKS = {
 
 @with_flags(INSPECTING)
 @click.command(cls=CommandWithArguments)
-@click.argument("node", metavar="NODE|pod/NAME")
+@click.argument("subject", metavar="NODE|pod/NAME|isc/NAME")
 @output_option
-def explain(node: str, output: str, **values: Any) -> None:
-    """Say why a requester is not served, or why a node has the launchers that it has."""
-    kind, _, name = node.rpartition("/")
-    if kind.lower() not in (*_POD, *_NODE):
-        raise BadInput(f"{show(node)} is not NODE, node/NAME or pod/NAME")
-    is_pod = kind.lower() in _POD
-    report = asyncio.run(_inquire(values, name, is_pod))
-    if output == "json":
-        print_json(report)
-    else:
-        (_print_pod if is_pod else _print_node)(report)
+def explain(subject: str, output: str, **values: Any) -> None:
+    """Say why a requester is slow or unserved, how a model does, or why a node is as it is."""
+    word, _, name = subject.rpartition("/")
+    if (kind := _KINDS.get(word.lower().removesuffix(".fma.llm-d.ai"))) is None:
+        raise BadInput(f"{show(subject)} is not NODE, node/NAME, pod/NAME or isc/NAME")
+    report = asyncio.run(_inquire(values, kind, name))
+    printers = {"pod": _print_pod, "node": _print_node, "isc": _print_model}
+    (print_json if output == "json" else printers[kind])(report)
 
 
-async def _inquire(values: dict[str, Any], name: str, is_pod: bool) -> Json:
+async def _inquire(values: dict[str, Any], kind: str, name: str) -> Json:
     async with inspecting(values) as inspector:
         warnings = [inspector.leader.problem, *await lease_warnings(inspector)]
         inspector.decide()
-        if is_pod:
-            return await pod_report(inspector, name, warnings)
-        return node_report(inspector, name, warnings)
+        if kind == "node":
+            return node_report(inspector, name, warnings)
+        return await (pod_report if kind == "pod" else model_report)(inspector, name, warnings)
+
+
+def _print_model(report: Json) -> None:
+    text = "{name}: launchers of {config}, about {startsPerHour:g} starts an hour"
+    print_line(text.format_map(report), "bold")
+    print_table(MODEL_HEADERS, list(model_rows(report)))
+    print_line()
+    if report["spares"]:
+        print_spares([report["spares"]], [report["namespace"]])
+    else:
+        print_line(f"It is not preloaded. The annotation {names.PRELOAD} asks for that.")
+    for header, field, columns in (
+        (("WAITING", "WHY", "WHAT TO DO"), "waiting", ("requester", "message", "advice")),
+        (("RECENT MISS", "AT", "WHY"), "misses", ("requester", "time", "message")),
+    ):
+        if report[field]:
+            print_line()
+            print_table(header, [[row[each] for each in columns] for row in report[field]])
+    for error in report["errors"]:
+        print_line(f"Error: {error}", "red")
+    print_warnings(report["warnings"])
 
 
 def _print_pod(report: Json) -> None:
@@ -59,6 +83,8 @@ def _print_pod(report: Json) -> None:
         print_line(f"{label + ':':{width}}{report[field] or 'none'}")
     if (seconds := report["waitingSeconds"]) is not None:
         print_line(f"{'Waiting for:':{width}}{format_duration(seconds)}")
+    if report["start"]:
+        print_line(f"{'Start:':{width}}{report['start']['message']}")
     _print_configs(report)
     print_line()
     print_warnings(report["warnings"])

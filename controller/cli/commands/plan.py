@@ -16,6 +16,7 @@ from controller.cli.files.manifests import (
     read_manifests,
     recursive_option,
 )
+from controller.cli.files.schemas import refuse_as_the_server_would
 from controller.cli.flags import CommandWithArguments, with_flags
 from controller.cli.inspector import inspecting
 from controller.cli.output import (
@@ -107,6 +108,7 @@ async def _inquire(
             _check(manifests, options_from(values))
             raise
         _check(manifests, inspector.cluster.options)
+        await refuse_as_the_server_would(inspector.client, manifests)
         doomed = {deletions.find(inspector, kind, name) for kind, name in named}
         doomed.update(deletions.pruned(inspector, manifests) if prune else ())
         protected = await deletions.protected_namespaces(inspector) if doomed else set()
@@ -133,6 +135,12 @@ def _print(report: Json) -> None:
     for field, when in (("sleepersLost", ""), ("sleepersLostAtPromotion", " at the promotion")):
         if models := [f"{number} of {model}" for model, number in report[field].items()]:
             print_line(f"Sleeping models lost{when}: {some(models)}.")
+    if spares := report["spares"]:
+        rows = [(title((x["namespace"], x["model"]), report["namespaces"]), x) for x in spares]
+        texts = [f"{name} {each['held']} of {each['wanted']}" for name, each in rows]
+        print_line(f"Spares to preload, with what is held: {some(texts)}.")
+        if size := sum((x["wanted"] - x["held"]) * (x["sleepMemoryBytes"] or 0) for x in spares):
+            print_line(f"Their sleepers take {format_memory(size * UNIT)} more host memory.")
     print_warnings(report["warnings"])
     if ended := [d["boundTo"] for c in report["changes"] for d in c["delete"] if d["boundTo"]]:
         lost = counted(len(ended), "bound launcher")

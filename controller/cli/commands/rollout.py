@@ -67,9 +67,9 @@ def promote(config: str, force: bool, dry_run: bool, **values: Any) -> None:
 
 def _live_config(inspector: Inspector, name: str) -> Ref:
     cluster = inspector.cluster
-    found = sorted(ref for ref in cluster.revisions if ref[1] == name)
-    if not found:
-        near = get_close_matches(name[:253], [ref[1] for ref in cluster.revisions], n=1)
+    configs = inspector.shown(cluster.revisions)
+    if not (found := [ref for ref in configs if ref[1] == name]):
+        near = get_close_matches(name[:253], [ref[1] for ref in configs], n=1)
         where = ", ".join(filter(None, inspector.namespaces)) or "any namespace"
         hint = f'; did you mean "{near[0]}"?' if near else ""
         raise BadInput(f"there is no LauncherConfig {show(name)} in {where}{hint}")
@@ -128,6 +128,8 @@ def _unless_abandoned(first: Json, report: Json) -> Json:
 def _report(inspector: Inspector, live: Ref) -> Json:
     cluster, decisions = inspector.cluster, inspector.decide()
     state = state_of(cluster, live, inspector.counts)
+    held_up = inspector.term.context.allocator.dispatcher.why_held_up(live)
+    kinds = by_hardware(cluster, live, decisions, held_up, staged=state.staged)
     return {
         "namespace": live[0],
         "config": live[1],
@@ -140,7 +142,7 @@ def _report(inspector: Inspector, live: Ref) -> Json:
             {"kind": name, "wanted": kind.wanted, "ready": kind.ready}
             | {f"{each}Nodes": kind.nodes[each] for each in NODE_STATES}
             | {"reason": next(filter(None, map(kind.reasons.get, _MOST_TELLING_FIRST)), "")}
-            for name, kind in by_hardware(cluster, live, decisions, staged=state.staged).items()
+            for name, kind in kinds.items()
         ],
         "problems": state.problems,
     }

@@ -78,6 +78,16 @@ TIMING = (
 )
 FEATURES = (
     Flag("steer-devices", flags.SWITCH, "Keep the selectors of annotated DeviceClasses.", False),
+    Flag(
+        "preloader-image", flags.TEXT, "This program's image. Without it, nothing is preloaded.", ""
+    ),
+    Flag(
+        "preloader-priority-class",
+        flags.NAME,
+        "One below the requesters', that never preempts.",
+        "",
+    ),
+    Flag("preloader-pull-secrets", flags.NAMES, "For that image, in each served namespace.", ()),
     Flag("controller-owner", flags.SWITCH, "Mark launchers' owner as their controller.", True),
     Flag("bound-launcher-budget", flags.SWITCH, "Keep drains from evicting bound launchers.", True),
 )
@@ -153,7 +163,7 @@ OBSERVING = (
         short="-v",
     ),
 )
-ALL_FLAGS = (
+_FLAGS = (
     *CONNECTION,
     *TEMPLATES,
     *DECISIONS,
@@ -165,8 +175,32 @@ ALL_FLAGS = (
 )
 
 
+_MAIN = (
+    "namespace",
+    "all-namespaces",
+    "kubeconfig",
+    "context",
+    "idle-memory-budget",
+    "steer-devices",
+    "preloader-image",
+    "replace-stuck",
+)
+MAIN_FLAGS = tuple(flag for name in _MAIN for flag in _FLAGS if flag.name == name)
+TUNING_FLAGS = tuple(flag for flag in _FLAGS if flag.name not in _MAIN)
+ALL_FLAGS = (*MAIN_FLAGS, *TUNING_FLAGS)
+
+
+class _Run(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, group in (("Options of run", MAIN_FLAGS), ("Tuning of run", TUNING_FLAGS)):
+            with formatter.section(title):
+                formatter.write_dl([row for x in group if (row := x.option().get_help_record(ctx))])
+
+
 @with_flags(ALL_FLAGS)
-@click.command(epilog="Each flag is also a variable: --metrics-port is POPULATOR_METRICS_PORT.")
+@click.command(
+    cls=_Run, epilog="Each flag is also a variable: --metrics-port is POPULATOR_METRICS_PORT."
+)
 def run(**values: Any) -> None:
     """Run the controller. This is the default command."""
     if values["renew_deadline"] >= values["lease_duration"]:

@@ -8,6 +8,7 @@ import click
 
 from controller.cli.errors import Failure
 from controller.cli.flags import Flag, duration, with_flags
+from controller.cli.model_tables import print_spares
 from controller.cli.output import (
     counted,
     output_option,
@@ -23,6 +24,7 @@ from controller.cli.waiting import await_pool
 from controller.model.duration import format_duration
 from controller.model.fields import Json
 from controller.model.names import title
+from controller.model.quantity import UNIT, format_memory
 from controller.reporting.rollouts import NODE_STATES
 
 _TIMEOUT = Flag("timeout", duration(0), "How long --wait waits.", 300.0)
@@ -31,7 +33,9 @@ _HEADERS = ("NODES", "WANTED", "READY", "BOUND", "UP-TO-DATE", "DEMAND", "SHORT"
 
 @with_flags(INSPECTING)
 @click.command(params=[_TIMEOUT.option(from_environment=False)])
-@click.option("--wait", is_flag=True, help="Exit 0 once all wanted launchers are Ready.")
+@click.option(
+    "--wait", is_flag=True, help="Exit 0 once the launchers and declared spares are there."
+)
 @output_option
 def status(wait: bool, timeout: float, output: str, **values: Any) -> None:
     """Show the pool, what is short, and which requesters wait and why."""
@@ -57,13 +61,16 @@ def _print(report: Json) -> None:
         ("ROLLOUT", "PHASE", "READY", "NODES", "HALTED BY"),
         [_rollout(name(row), row) for row in report["rollouts"]],
     )
+    if report["spares"]:
+        print_spares(report["spares"], report["namespaces"])
+        print_line()
     _section(
         ("WAITING", "FOR", "ON", "WHY", "WHAT TO DO"),
         [
             (
                 name(x, "requester"),
                 format_duration(x["waitingSeconds"]),
-                x["node"],
+                x["node"] or "-",
                 x["message"],
                 x["advice"],
             )
@@ -108,6 +115,15 @@ def _summary(report: Json) -> str:
         text += f" No node has room for {unplaced} more, which a total asks for."
     if cordoned:
         text += f" Cordoned nodes lack {cordoned}, which --wait does not wait for."
-    if waiting := len(report["waiting"]):
+    if spares := report["spares"]:
+        held, asked = (sum(each[count] for each in spares) for count in ("held", "wanted"))
+        text += f" {held} of {counted(asked, 'spare')} held."
+    if gpus := report["preloaderGpus"]:
+        text += f" Preloaders hold {counted(gpus, 'GPU')}."
+    if asleep := sum(row["sleepMemoryBytes"] for row in report["pools"]):
+        text += f" Sleepers take {format_memory(asleep * UNIT)} of host memory."
+    if stranded := sum(row["reason"] == "LauncherStranded" for row in report["waiting"]):
+        text += f" {counted(stranded, 'launcher')} stranded, and of no use."
+    if waiting := len(report["waiting"]) - stranded:
         text += f" {counted(waiting, 'requester')} waiting; `explain pod/NAME` says more."
     return text

@@ -1,72 +1,95 @@
 """The `steer` command."""
 
-import re
+from typing import Any
 
 import click
 
 from controller.cli import flags
-from controller.cli.errors import BadInput
+from controller.cli.errors import BadInput, warn
+from controller.cli.files.manifests import files_in, files_option, recursive_option
 from controller.cli.flags import Flag, whole
-from controller.cli.steering import WORKLOAD_KINDS, Dra, Target, dra_resources, workload_patch
+from controller.cli.steering.filter import steer_files
+from controller.cli.steering.patches import (
+    WORKLOAD_KINDS,
+    Dra,
+    Target,
+    component,
+    resources_for,
+    workload_patch,
+)
 from controller.cli.yaml_output import as_yaml
+from controller.launcher.kai import DEFAULT_SCHEDULER
 from controller.model import names
 from controller.model.fields import Json, show
+from controller.model.names import Ref
 
 _FLAGS = (
-    Flag("namespace", flags.NAMESPACE, "The models' namespace. --dra needs it.", "", short="-n"),
-    Flag("gpus", whole(1, 32, 2), "With --dra, the GPUs of one requester.", 1),
-    Flag("container", flags.NAME, "With --dra, the one that gets them.", names.INFERENCE_CONTAINER),
+    Flag("namespace", flags.NAMESPACE, "With --dra, of workloads that name none.", "", short="-n"),
+    Flag("kai-scheduler-name", flags.NAME, "--dra refuses its workloads.", DEFAULT_SCHEDULER),
+    Flag("gpus", whole(1, 32, 2), "With ISC and --dra, the GPUs of one requester."),
+    Flag("container", flags.NAME, "With ISC and --dra, the one that gets them."),
 )
 
 
 @click.command(params=[flag.option(from_environment=False) for flag in _FLAGS])
-@click.argument("words", metavar="ISC[=KIND/NAME]...", nargs=-1, required=True)
-@click.option("--dra", is_flag=True, help="Steer to the GPU too, and not only to its node.")
+@files_option(required=False)
+@recursive_option
+@click.argument("words", metavar="[ISC[=KIND/NAME]]...", nargs=-1)
+@click.option("--dra", is_flag=True, help="Steer to the GPU too. Needs --steer-devices on run.")
 @click.option(
     "-o",
     "--output",
-    type=click.Choice(["all", "patch", "resources", "kustomize"]),
-    default="all",
-    show_default=True,
-    help="Everything; the patches; the DeviceClasses and claim templates; or the patches as a "
-    "kustomize Component.",
+    type=click.Choice(["patch", "resources", "kustomize"]),
+    help="With ISC: one patch; the DeviceClasses and claim templates; or a kustomize Component.",
 )
 def steer(
-    words: tuple[str, ...], dra: bool, output: str, namespace: str, gpus: int, container: str
+    files: tuple[str, ...], words: tuple[str, ...], output: str | None, dra: bool, **values: Any
 ) -> None:
-    """Print what sends a model's requesters to its sleepers. Needs no cluster, and writes nothing.
+    """Print manifests with what sends their requesters to their model's sleepers.
 
-    Each ISC is an InferenceServerConfig. Its requesters are the Deployment of the same name,
-    unless KIND/NAME says otherwise. The patch replaces their preferred podAffinity terms.
+    It needs no cluster. Where the chart's admission policy is installed, only DRA needs it.
 
     \b
-    One workload:
-      launcher-populator steer chat > patch.yaml
-      kubectl patch deployment chat --patch-file patch.yaml
-    Several, with DRA:
-      launcher-populator steer chat code=ReplicaSet/coder --dra -n models |
-        kubectl apply --server-side --field-manager steer --force-conflicts -f -
-    For kustomize, list these under components and resources:
-      launcher-populator steer chat code --dra -n models -o kustomize > steer/kustomization.yaml
-      launcher-populator steer chat code --dra -n models -o resources > dra.yaml
+      launcher-populator steer -f models.yaml | kubectl apply -f -
+
+    Given an InferenceServerConfig instead, it prints a patch for `kubectl patch --patch-file`, for
+    the Deployment of that name or for KIND/NAME. It cannot see that workload, so prefer -f.
     """
-    if dra and not namespace:
-        raise BadInput("--dra needs the models' namespace; for example --namespace=models")
-    if output == "resources" and not dra:
+    if bool(files) == bool(words):
+        raise BadInput("give either -f FILE, or the names of InferenceServerConfigs")
+    if words:
+        click.echo(as_yaml(*_by_name(words, output, dra, values)), nl=False)
+        return
+    if output or values["gpus"] or values["container"]:
+        raise BadInput("-o, --gpus and --container do not go with -f, which reads the files")
+    found, kai = files_in(files, values["recursive"]), values["kai_scheduler_name"]
+    click.echo(steer_files(found, values["namespace"], dra=dra, kai_scheduler=kai), nl=False)
+
+
+def _by_name(
+    words: tuple[str, ...], output: str | None, dra: bool, values: dict[str, Any]
+) -> list[Json]:
+    targets = _targets(words, values["namespace"])
+    needed = ("namespace", "gpus") if output == "resources" else ("namespace", "gpus", "container")
+    if missing := [f"--{name}" for name in needed if dra and not values[name]]:
+        raise BadInput(f"--dra needs {' and '.join(missing)}, which -f would read from your files")
+    devices = Dra(values["gpus"], values["container"]) if dra else None
+    if output == "resources" and not devices:
         raise BadInput("-o resources needs --dra; without it there are only patches")
-    targets, devices = _targets(words, namespace), Dra(gpus, container) if dra else None
-    patches = [workload_patch(target, devices) for target in targets]
-    resources = dra_resources(targets, devices) if devices else []
-    documents = {
-        "all": [*resources, *patches],
-        "patch": patches,
-        "resources": resources,
-        "kustomize": [_component(patches)],
-    }
-    click.echo(f'# The LauncherConfig needs the annotation {names.STEER}: "true".')
-    if dra:
-        click.echo("# The controller needs --steer-devices. It keeps the DeviceClasses' selectors.")
-    click.echo(as_yaml(*documents[output]), nl=False)
+    if dra and not output:
+        raise BadInput("--dra needs -o resources, and then -o patch or -o kustomize; or use -f")
+    if devices:
+        warn("do not use --dra with KAI or Kueue: one counts its claim as 0 GPUs, one refuses it")
+    if devices and output == "resources":
+        return resources_for(targets, devices)
+    if output != "kustomize" and len(targets) > 1:
+        raise BadInput("a patch is for one workload; for several, use -f or -o kustomize")
+    warn(
+        "this replaces the workload's own preferred podAffinity and podAntiAffinity terms; "
+        "-f keeps them"
+    )
+    is_component = output == "kustomize"
+    return [component(targets, devices) if is_component else workload_patch(targets[0], devices)]
 
 
 def _targets(words: tuple[str, ...], namespace: str) -> list[Target]:
@@ -82,22 +105,7 @@ def _targets(words: tuple[str, ...], namespace: str) -> list[Target]:
                 f"{show(workload)} is not KIND/NAME with a kind of {', '.join(WORKLOAD_KINDS)}; "
                 f"for example {model}=Deployment/requesters"
             )
-        target = Target(namespace, model, kinds[kind.lower()], name)
+        target = Target(Ref(namespace, model), kinds[kind.lower()], name)
         if (other := by_workload.setdefault((target.kind, name), target)) != target:
-            raise BadInput(f"{target.kind} {name} is given for both {other.model} and {model}")
+            raise BadInput(f"{target.kind} {name} is given for both {other.model.name} and {model}")
     return list(by_workload.values())
-
-
-def _component(patches: list[Json]) -> Json:
-    """A target matches whether a workload has its namespace yet or not. Its name is a regex."""
-    return {
-        "apiVersion": "kustomize.config.k8s.io/v1alpha1",
-        "kind": "Component",
-        "patches": [
-            {
-                "target": {"kind": each["kind"], "name": re.escape(each["metadata"]["name"])},
-                "patch": as_yaml(each),
-            }
-            for each in patches
-        ],
-    }

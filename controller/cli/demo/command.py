@@ -26,6 +26,7 @@ from controller.sandbox.binder import Binder
 from controller.sandbox.control_plane import ControlPlane, control_plane
 from controller.sandbox.kubelet import Kubelet
 from controller.sandbox.processes import Process, free_port
+from controller.sandbox.real_binder import RealBinder
 
 _STEP_SECONDS = 60
 _START_SECONDS = 1.5
@@ -34,11 +35,19 @@ _READING_SECONDS = 1.5
 
 @click.command()
 @click.option("--keep", is_flag=True, help="Then keep running until Ctrl-C, for use with kubectl.")
-def demo(keep: bool) -> None:
+@click.option(
+    "--binder",
+    "program",
+    type=click.Path(
+        exists=True, dir_okay=False, executable=True, resolve_path=True, path_type=Path
+    ),
+    help="FMA's dual-pods-controller, in place of the stand-in. It listens on all interfaces.",
+)
+def demo(keep: bool, program: Path | None) -> None:
     """Run the controller on a real local control plane with a simulated GPU fleet."""
     silence_logs()
     try:
-        finished = asyncio.run(_run(keep))
+        finished = asyncio.run(_run(keep, program))
     except* (SandboxError, Failure) as errors:
         raise Failure(str(_first(errors))) from None
     if not finished:
@@ -51,7 +60,7 @@ def launcher_for(config: Json, node: str) -> Json:
     return launcher_pod(template, node, node)
 
 
-async def _run(keep: bool) -> bool:
+async def _run(keep: bool, program: Path | None) -> bool:
     await control_plane_folder()
     view, finished = View(), False
     with anyio.CancelScope() as scope:
@@ -64,7 +73,11 @@ async def _run(keep: bool) -> bool:
             tasks = await stack.enter_async_context(anyio.create_task_group())
             stack.callback(tasks.cancel_scope.cancel)
             port = free_port()
-            binder = Binder(admin, launcher_for, creates=False)
+            binder = (
+                RealBinder(admin, program, plane.api.kubeconfig("binder"))
+                if program
+                else Binder(admin, launcher_for, creates=False, serves_http=True)
+            )
             story = Story(admin, binder.starts)
             await admin.install_crds(read_manifests(our_crds()))
             await story.set_the_scene()
@@ -74,7 +87,7 @@ async def _run(keep: bool) -> bool:
             inspector = Inspector(admin.client, (NAMESPACE,), NAMESPACE, {})
             view.fleet = inspector.cluster
             tasks.start_soon(inspector.caches.run)
-            tasks.start_soon(Kubelet(admin.within(""), _START_SECONDS).run)
+            tasks.start_soon(Kubelet(admin.within(""), _START_SECONDS, requester_seconds=0).run)
             tasks.start_soon(binder.run)
             await _tell(story, view, controller)
             finished = True
@@ -93,6 +106,7 @@ def _start_controller(plane: ControlPlane, port: int) -> Process:
         "--metrics-host=127.0.0.1",
         f"--metrics-port={port}",
         "--debug-port=0",
+        "--preloader-image=launcher-populator",
         # Minutes by default, which would make for a long story.
         "--demand-grace=1s",
         "--min-ready=1s",

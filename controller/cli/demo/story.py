@@ -8,9 +8,11 @@ import anyio
 
 from controller.cli.inspector import Inspector, leader_state_from
 from controller.cli.promotion import prepare, promote
+from controller.model.names import Ref
+from controller.reporting.rollouts import staging_of
 from controller.sandbox import objects
-from controller.sandbox.admin import Admin, Json
-from controller.sandbox.binder import Start
+from controller.sandbox.admin import Admin, Json, steering_policy
+from controller.sandbox.launchers import Start
 from controller.sandbox.objects import annotation, is_live, is_ready, label, name_of
 
 NAMESPACE = "models"
@@ -25,6 +27,7 @@ FLEET = {
 }
 _GPUS = "accelerator.fma.llm-d.ai/gpu"
 _REQUESTERS = [f"chat-{number}" for number in range(1, 6)]
+_SIZE = {"sleep-memory": "16Gi"}
 _NEW_IMAGE = "example.test/launcher:2"
 
 
@@ -95,22 +98,30 @@ class Story:
                 self._leave_and_return,
                 _pool(1, 1),
                 1,
-                "the scheduler sent it back to its sleeper, and the binder counts a hot start",
+                "the admission policy led it to its sleeper, and the binder counts a hot start",
                 self._returned_hot,
+            ),
+            Step(
+                "A model that has never run is annotated with preload, and then requested",
+                self._preload,
+                _pool(1, 1),
+                1,
+                "a preloader had put it to sleep, so its very first start was hot",
+                lambda _: self._was_hot("vision-1"),
             ),
             Step(
                 "A new launcher image is staged",
                 self._stage,
                 dict.fromkeys(_pool(1, 1), 2),
                 0,
-                "each node has a staged launcher beside its current one",
+                "each node has a staged launcher, and the preloaded model is carried over",
             ),
             Step(
-                "The image is promoted, and at once a requester arrives on every GPU node",
+                "The image is promoted, and at once requesters arrive on every GPU node",
                 self._promote,
                 _pool(1, 1),
                 5,
-                "all five run on the new image, with no cold start and no new Pod",
+                "all five run on the new image, with no cold start, and the preloaded model is hot",
                 self._served_by_staged,
             ),
         )
@@ -119,11 +130,11 @@ class Story:
         await self._admin.create_namespace()
         for name, resources in FLEET.items():
             await self._admin.create(objects.node(name, resources, labels_of(resources)))
-        await self._admin.apply(
-            objects.config(CONFIG, annotations={"steer": "true", "rollback-window": "0s"})
-        )
-        await self._admin.apply(objects.server_config("chat", CONFIG))
-        await self._admin.apply(objects.server_config("code", CONFIG, port=8006))
+        await self._admin.apply(objects.config(CONFIG, annotations={"rollback-window": "0s"}))
+        for item in steering_policy():
+            await self._admin.apply(item)
+        await self._admin.apply(objects.server_config("chat", CONFIG, annotations=_SIZE))
+        await self._admin.apply(objects.server_config("code", CONFIG, 8006, annotations=_SIZE))
 
     async def has_happened(self, step: Step) -> bool:
         """Judged from the API server's own list of Pods."""
@@ -178,33 +189,72 @@ class Story:
         await self._admin.delete("Pod", "code-1")
         while not await self._admin.items("Pod", objects.ASLEEP + "code"):
             await anyio.sleep(0.1)
-        await self._admin.create(objects.gpu_requester("code-2", "code", steered=True))
+        await self._admin.create(objects.gpu_requester("code-2", "code"))
 
     def _returned_hot(self, _: list[Json]) -> bool:
         start = self._start_of("code-2")
         return start is not None and (start.node, start.path) == ("h100-2", "hot")
 
-    async def _stage(self) -> None:
+    async def _preload(self) -> None:
         await self._admin.delete("Pod", "code-2")
+        notes = {"preload": "1", **_SIZE}
+        await self._admin.apply(objects.server_config("vision", CONFIG, 8007, annotations=notes))
+        await self._request_when_asleep("vision-1", set(map(name_of, await self._launchers())))
+
+    async def _request_when_asleep(self, name: str, launchers: set[str]) -> str:
+        """Returns the node that the scheduler chose for the preloaded model."""
+        spares = f"next.{objects.OURS}vision"
+        while launchers.isdisjoint(map(name_of, await self._admin.items("Pod", spares))):
+            await anyio.sleep(0.1)
+        await self._admin.create(objects.gpu_requester(name, "vision"))
+        while not (start := self._start_of(name)):
+            await anyio.sleep(0.1)
+        return start.node
+
+    def _was_hot(self, requester: str) -> bool:
+        start = self._start_of(requester)
+        return start is not None and start.path == "hot"
+
+    async def _stage(self) -> None:
+        await self._admin.delete("Pod", "vision-1")
+        while await self._admin.items("Pod", objects.FMA + "dual"):
+            await anyio.sleep(0.1)
         notes = {"next-for": CONFIG}
         await self._admin.apply(objects.config(f"{CONFIG}-next", _NEW_IMAGE, annotations=notes))
+        while not await self._is_staged():
+            await anyio.sleep(0.3)
+
+    async def _is_staged(self) -> bool:
+        inspector = await self._inspector()
+        state = staging_of(inspector.cluster, Ref(NAMESPACE, CONFIG), inspector.counts)
+        return state is not None and state.complete
+
+    async def _inspector(self) -> Inspector:
+        leader = await leader_state_from(self._admin.client, (NAMESPACE,), {})
+        inspector = Inspector(self._admin.client, (NAMESPACE,), NAMESPACE, {}, leader)
+        await inspector.read()
+        inspector.decide()
+        return inspector
 
     async def _promote(self) -> None:
         launchers = await self._launchers()
         self._staged = {
             name_of(pod) for pod in launchers if pod["spec"]["containers"][0]["image"] == _NEW_IMAGE
         }
-        leader = await leader_state_from(self._admin.client, (NAMESPACE,), {})
-        inspector = Inspector(self._admin.client, (NAMESPACE,), NAMESPACE, {}, leader)
-        await inspector.read()
-        await promote(inspector.client, prepare(inspector, (NAMESPACE, CONFIG)))
-        for node in _pool(1, 1):
+        inspector = await self._inspector()
+        await promote(inspector.client, prepare(inspector, Ref(NAMESPACE, CONFIG)))
+        hot_node = await self._request_when_asleep("vision-2", self._staged)
+        for node in _pool(1, 1).keys() - {hot_node}:
             await self._admin.create(objects.requester(f"chat-{node}", node, "chat"))
 
     def _served_by_staged(self, launchers: list[Json]) -> bool:
-        starts = [self._start_of(f"chat-{node}") for node in _pool(1, 1)]
-        none_waited = all(start and not start.waited_for_boot for start in starts)
-        return none_waited and set(map(name_of, launchers)) == self._staged
+        starts = [each for each in self._starts if each.launcher in self._staged]
+        none_waited = len(starts) == len(launchers) and not any(x.waited_for_boot for x in starts)
+        return (
+            none_waited
+            and self._was_hot("vision-2")
+            and set(map(name_of, launchers)) == self._staged
+        )
 
     def _start_of(self, requester: str) -> Start | None:
         return next((each for each in self._starts if each.requester == requester), None)

@@ -45,9 +45,9 @@ def parse(text: str) -> tuple[str, str]:
 
 def find(inspector: Inspector, kind: str, name: str) -> Deletion:
     live = _live(inspector, kind)
-    found = sorted(ref for ref in live if ref[1] == name)
-    if not found:
-        near = get_close_matches(name[:253], [ref[1] for ref in live], n=1)
+    shown = inspector.shown(live)
+    if not (found := [ref for ref in shown if ref[1] == name]):
+        near = get_close_matches(name[:253], [ref[1] for ref in shown], n=1)
         hint = f'; did you mean "{near[0]}"?' if near else ""
         raise BadInput(f"--delete: there is no {kind} named {show(name)}{hint}")
     if len(found) > 1:
@@ -59,7 +59,8 @@ def find(inspector: Inspector, kind: str, name: str) -> Deletion:
 def pruned(inspector: Inspector, manifests: Iterable[Manifest]) -> list[Deletion]:
     """Returns the configs and policies that no file has."""
     kept = {Deletion(x.kind, x.namespace or inspector.home, x.name) for x in manifests}
-    live = {Deletion(kind, *ref) for kind in (CONFIG, POLICY) for ref in _live(inspector, kind)}
+    shown = {kind: inspector.shown(_live(inspector, kind)) for kind in (CONFIG, POLICY)}
+    live = {Deletion(kind, *ref) for kind, refs in shown.items() for ref in refs}
     return sorted(live - kept)
 
 
@@ -72,7 +73,7 @@ async def protected_namespaces(inspector: Inspector) -> set[str]:
 def collected(inspector: Inspector, deletion: Deletion, protected: set[str]) -> list[Launcher]:
     """Returns the launchers that the garbage collector deletes with their owner."""
     occupancy, (kind, namespace, name) = inspector.cluster.occupancy, deletion
-    nodes = sorted(occupancy.nodes_of((namespace, name))) if kind == CONFIG else ()
+    nodes = sorted(occupancy.nodes_of(Ref(namespace, name))) if kind == CONFIG else ()
     launchers = (x for node in nodes for x in occupancy.launchers(Key(namespace, node, name)))
     return [
         each
@@ -82,7 +83,7 @@ def collected(inspector: Inspector, deletion: Deletion, protected: set[str]) -> 
 
 
 def delete(inspector: Inspector, deletion: Deletion, launchers: list[Launcher]) -> None:
-    record = _live(inspector, deletion.kind)[deletion.namespace, deletion.name]
+    record = _live(inspector, deletion.kind)[Ref(deletion.namespace, deletion.name)]
     for each in (record, *launchers):
         inspector.apply(Changed(each, None))
 

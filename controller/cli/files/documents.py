@@ -57,10 +57,24 @@ for _tag, _pattern in (
 
 def read_documents(name: str) -> Iterator[tuple[str, Any]]:
     """Each document that is not empty, with the words that locate it. `-` is standard input."""
-    label = "standard input" if name == "-" else name
-    number = 1
+    return documents_in(name, read_text(name))
+
+
+def label_of(name: str) -> str:
+    return "standard input" if name == "-" else name
+
+
+def read_text(name: str) -> str:
     try:
-        for document in _parse(_text_of(_read(name))):
+        return _text_of(_read(name))
+    except InvalidError as error:
+        raise InvalidError(f"{label_of(name)}: {error}") from None
+
+
+def documents_in(name: str, text: str) -> Iterator[tuple[str, Any]]:
+    label, number = label_of(name), 1
+    try:
+        for document in _parse(text):
             if document is not None:
                 yield f"{label}, document {number}", _plain(document, 0)
             number += 1

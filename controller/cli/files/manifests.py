@@ -1,5 +1,6 @@
 """Finds FMA's objects in the files given with -f."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ CONFIG, POLICY, SERVER_CONFIG = KINDS = (
     "InferenceServerConfig",
 )
 F = TypeVar("F", bound=Callable[..., Any])
+# The decoders take these as the API server has checked them.
+_WHOLE_NUMBERS = (("spec", "maxInstances"), ("spec", "modelServerConfig", "port"))
 _SUFFIXES = (".yaml", ".yml", ".json")
 
 recursive_option = click.option(
@@ -49,6 +52,8 @@ class Manifest:
     uid: str
     annotations: dict[str, str]
     spec: Any
+    item: Json = dataclasses.field(default_factory=dict)
+    """The whole object, as it was written."""
 
     def encoded(self) -> bytes:
         metadata = {f: getattr(self, f) for f in ("name", "namespace", "uid", "annotations")}
@@ -78,14 +83,31 @@ def read_manifests(
 ) -> list[Manifest]:
     """In order. Objects of other kinds are passed over."""
     names = list(names)
-    files = [file for name in names for file in _files(name, recursive)]
-    with blaming(""):
-        documents = [each for file in files for each in read_documents(file)]
-    found = [m for origin, document in documents for m in _manifests(origin, document, kinds)]
+    found = manifests_among(read_objects(names, recursive=recursive), kinds)
     if required and not found:
         where = ", ".join("standard input" if name == "-" else name for name in names)
         raise BadInput(f"{where}: there is no {' or '.join(kinds)} in it")
     return found
+
+
+def read_objects(names: Iterable[str], *, recursive: bool = False) -> list[tuple[str, Json]]:
+    """Returns the objects of any kind, each with the words that locate it."""
+    with blaming(""):
+        documents = [each for file in files_in(names, recursive) for each in read_documents(file)]
+    return [each for origin, document in documents for each in objects_in(origin, document)]
+
+
+def manifests_among(objects: list[tuple[str, Json]], kinds: tuple[str, ...]) -> list[Manifest]:
+    found = []
+    for origin, item in objects:
+        with blaming(origin):
+            if _is_ours(origin, item["kind"], item) and item["kind"] in kinds:
+                found.append(_manifest(origin, item["kind"], item))
+    return found
+
+
+def files_in(names: Iterable[str], recursive: bool) -> list[str]:
+    return [file for name in names for file in _files(name, recursive)]
 
 
 def _files(name: str, recursive: bool) -> list[str]:
@@ -106,7 +128,8 @@ def _files(name: str, recursive: bool) -> list[str]:
     return files
 
 
-def _manifests(origin: str, document: Any, kinds: tuple[str, ...]) -> Iterator[Manifest]:
+def objects_in(origin: str, document: Any) -> Iterator[tuple[str, Json]]:
+    """Returns the document, or the items of a list."""
     if document is None:
         return
     with blaming(origin):
@@ -122,9 +145,9 @@ def _manifests(origin: str, document: Any, kinds: tuple[str, ...]) -> Iterator[M
             }
             for number, each in enumerate(as_list(item["items"], "items"), start=1):
                 typed = implied | each if isinstance(each, dict) else each
-                yield from _manifests(f"{origin}, item {number}", typed, kinds)
-        elif _is_ours(origin, kind, item) and kind in kinds:
-            yield _manifest(origin, kind, item)
+                yield from objects_in(f"{origin}, item {number}", typed)
+        else:
+            yield origin, item
 
 
 def _is_ours(origin: str, kind: str, item: Json) -> bool:
@@ -151,4 +174,10 @@ def _manifest(origin: str, kind: str, item: Json) -> Manifest:
         for key, value in as_map(metadata.get("annotations"), "metadata.annotations").items()
     }
     uid = as_text(metadata.get("uid") or "", "metadata.uid")
-    return Manifest(origin, kind, name, namespace, uid, annotations, item.get("spec"))
+    for path in _WHOLE_NUMBERS:
+        number: Any = item
+        for field in path:
+            number = number.get(field) if isinstance(number, dict) else None
+        if number is not None and type(number) is not int:
+            raise invalid(".".join(path), number, "is not a whole number without quotes")
+    return Manifest(origin, kind, name, namespace, uid, annotations, item.get("spec"), item)

@@ -9,10 +9,12 @@ from controller.cli.files.manifests import CONFIG, POLICY, Manifest, blaming
 from controller.cli.inspector import Inspector
 from controller.engine.changes import AssumedDryRun, Changed
 from controller.launcher.template import tolerations_of
-from controller.model.configs import Config, decode_config, decode_server_config
+from controller.model.configs import Config, decode_config
 from controller.model.fields import InvalidError
+from controller.model.names import Ref
 from controller.model.nodes import Toleration
 from controller.model.population_policies import Policy, decode_policy
+from controller.model.server_configs import decode_server_config
 from controller.runtime.settings import ALL_NAMESPACES
 from controller.state.options import Options
 from controller.state.revisions import DryRun, DryRunResult, Revision, revise
@@ -28,8 +30,7 @@ def check(manifest: Manifest, options: Options) -> None:
         elif manifest.kind == CONFIG:
             errors = (revise(decode_config(manifest.encoded()), None, options).error,)
         else:
-            decode_server_config(manifest.encoded())
-            errors = ()
+            errors = decode_server_config(manifest.encoded()).preload.errors
         if any(errors):
             raise InvalidError("; ".join(errors))
 
@@ -37,7 +38,7 @@ def check(manifest: Manifest, options: Options) -> None:
 def apply(inspector: Inspector, manifest: Manifest) -> None:
     cluster = inspector.cluster
     manifest = replace(manifest, namespace=manifest.namespace or inspector.home)
-    ref = (manifest.namespace, manifest.name)
+    ref = Ref(manifest.namespace, manifest.name)
     if inspector.namespaces != ALL_NAMESPACES and manifest.namespace not in inspector.namespaces:
         raise BadInput(
             f'{manifest}: metadata.namespace: "{manifest.namespace}" is not among those given '
@@ -59,7 +60,8 @@ def apply(inspector: Inspector, manifest: Manifest) -> None:
                 accepted = DryRun(DryRunResult.ACCEPTED, "", tolerations, (), written.requests)
                 inspector.apply(AssumedDryRun(config, accepted))
     else:
-        inspector.apply(Changed(None, decode_server_config(manifest.encoded())))
+        old_model = cluster.inventory.server_configs.get(ref)
+        inspector.apply(Changed(old_model, decode_server_config(manifest.encoded())))
 
 
 def _added_by_admission(live: Revision | None) -> list[Toleration]:

@@ -13,12 +13,13 @@ from controller.cli.files.manifests import Manifest
 from controller.cli.inspector import Inspector
 from controller.cli.output import some
 from controller.cli.reports.fit import fit_warnings
+from controller.cli.reports.models import spares_rows
 from controller.cli.warnings import general_warnings
-from controller.model.configs import ServerConfig
 from controller.model.fields import Json
 from controller.model.names import Key, Ref
 from controller.model.pods import Launcher, Models
 from controller.model.quantity import UNIT
+from controller.model.server_configs import ServerConfig
 from controller.planning.actions import Delete, is_staging
 from controller.planning.plan import plan
 from controller.planning.plans import Decision, Plan
@@ -100,12 +101,14 @@ def changes_report(
             model for each in outgoing for model in _models_asleep(cluster, each)
         ),
         "extraMemoryBytes": dict(sorted((+memory).items())),
+        "spares": [each for each in spares_rows(inspector) if each["held"] < each["wanted"]],
         "deletedObjects": [each._asdict() for each in doomed],
         "changes": changes,
         "warnings": [
             *inspector.policy_errors(),
             *general_warnings(inspector),
             *_obstacles(inspector),
+            *_preload_obstacles(inspector),
             *fit_warnings(cluster, dict(_counts(inspector))),
         ],
     }
@@ -216,6 +219,12 @@ def _obstacles(inspector: Inspector) -> list[str]:
         for text in texts:
             nodes[inspector.title(key.namespace, key.config), text].append(key.node)
     return [f"{config} on {some(on)}: {text}" for (config, text), on in nodes.items()]
+
+
+def _preload_obstacles(inspector: Inspector) -> Iterator[str]:
+    for ref, wish in sorted(inspector.term.context.allocator.stock.wishes.items()):
+        if wish.obstacle and inspector.shows(ref.namespace):
+            yield f"model {inspector.title(*ref)} is not preloaded: {wish.obstacle}"
 
 
 def _counts(inspector: Inspector) -> Iterator[tuple[Key, int]]:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from controller.cli.output import some
-from controller.model.names import Key
+from controller.model.names import Key, Ref
 from controller.model.quantity import format_memory, format_nanos
 from controller.model.requests import requested
 from controller.state.cluster import Cluster
@@ -20,7 +20,7 @@ def fit_warnings(cluster: Cluster, counts: dict[Key, int]) -> list[str]:
         }
         needs: Counter[str] = Counter()
         for key, count in counts.items():
-            needs[key.node] += count * each.get((key.namespace, key.config), 0)
+            needs[key.node] += count * each.get(Ref(key.namespace, key.config), 0)
         for name, need in needs.items():
             node = cluster.types.nodes.get(name)
             if node and need > node.allocatable.get(resource, need):

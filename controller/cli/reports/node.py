@@ -39,7 +39,10 @@ def node_report(inspector: Inspector, name: str, warnings: list[str]) -> Json:
     return {
         "node": name,
         "namespaces": [namespace for namespace in inspector.namespaces if namespace],
-        "policies": [_verdict(inspector, x, node) for _, x in sorted(cluster.policies.items())],
+        "policies": [
+            _verdict(inspector, x, node)
+            for x in map(cluster.policies.__getitem__, inspector.shown(cluster.policies))
+        ],
         "configs": [account(inspector, key) for key in keys],
         "warnings": list(filter(None, warnings)),
     }
@@ -139,7 +142,7 @@ def _sleepers(cluster: Cluster, launcher: Launcher) -> list[Json] | None:
     """Returns None if we cannot tell what the launcher holds."""
     if (sleepers := cluster.inventory.sleepers(launcher)) is None:
         return None
-    in_use = cluster.occupancy.gpus_in_use(launcher.node)
+    in_use = cluster.gpus.taken(launcher.node)
     return [
         {
             "model": each.model,

@@ -7,14 +7,17 @@ from cache.protocol import pages
 from cache.resources import PODS
 from controller.cli.errors import BadInput, Failure
 from controller.cli.inspector import Inspector
+from controller.cli.reports.misses import read_misses
 from controller.cli.reports.node import account
 from controller.model import names, pod_wire
+from controller.model.duration import format_duration
 from controller.model.fields import Json, show
-from controller.model.names import Key
-from controller.model.pods import Launcher, Requester, decode_as_launcher, decode_pod
+from controller.model.names import Key, Ref
+from controller.model.pods import Launcher, decode_as_launcher, decode_pod
+from controller.model.requesters import Requester
 from controller.model.wire import Encoded, decode_as
-from controller.reporting.requesters import server_config_missing
-from controller.reporting.waits import Diagnosis, Wait, trouble_of, wait_of
+from controller.reporting.starts import MISSED
+from controller.reporting.waits import Diagnosis, Wait, inactive_waits, trouble_of, wait_of
 
 _NO_KEY = Key("", "", "")
 
@@ -23,7 +26,15 @@ async def pod_report(inspector: Inspector, name: str, warnings: list[str]) -> Js
     """Call the inspector's `decide` first."""
     encoded = await _find(inspector, name)
     pod, meta = decode_pod(encoded), decode_as(pod_wire.DECODER, encoded).metadata
-    if isinstance(pod, Launcher):
+    now = inspector.clock.now()
+    inactive = (
+        each
+        for each in inactive_waits(inspector.cluster, now)
+        if meta.uid in (each.requester.uid, each.launcher and each.launcher.uid)
+    )
+    if wait := next(inactive, None):
+        found = _describe(wait, now)
+    elif isinstance(pod, Launcher):
         found = _launcher(inspector, pod)
     elif meta.annotations.server_config:
         # That record has what any Pod can wait for: the scheduler, a gate or a container.
@@ -39,13 +50,23 @@ async def pod_report(inspector: Inspector, name: str, warnings: list[str]) -> Js
         "pod": name,
         "role": "launcher" if isinstance(pod, Launcher) else "requester",
         **found,
+        "start": await _start(inspector, pod) if isinstance(pod, Requester) else None,
         "namespaces": [namespace for namespace in inspector.namespaces if namespace],
         "configs": [account(inspector, key)] if all(key) else [],
         "warnings": list(filter(None, warnings)),
     }
 
 
-def describe_wait(wait: Wait, now: float) -> Json:
+def waiting_rows(inspector: Inspector, now: float) -> list[Json]:
+    """Returns the requesters that are not served, the one that has waited longest first."""
+    cluster = inspector.cluster
+    waits = [wait_of(cluster, each, inspector.decision, now) for each in inspector.requesters()]
+    waits += (x for x in inactive_waits(cluster, now) if inspector.shows(x.requester.namespace))
+    waits.sort(key=lambda x: (x.requester.scheduled_at, x.requester.namespace, x.requester.name))
+    return [_describe(each, now) for each in waits if not each.served]
+
+
+def _describe(wait: Wait, now: float) -> Json:
     requester, launcher = wait.requester, wait.launcher
     # One that was served until its launcher failed has waited since then.
     since = max(requester.scheduled_at, (launcher and launcher.unready_since) or 0)
@@ -55,7 +76,7 @@ def describe_wait(wait: Wait, now: float) -> Json:
         requester=requester.name,
         serverConfig=requester.server_config,
         config=wait.key and wait.key.config,
-        node=requester.node,
+        node=requester.node or None,
         launcher=launcher and launcher.name,
         waitingSeconds=None if wait.served else max(int(now - since), 0),
     )
@@ -71,30 +92,50 @@ def _requester(inspector: Inspector, pod: Requester | None, own: Launcher, model
     cluster, cause = inspector.cluster, own.unschedulable or own.waiting
     advice = f"kubectl describe pod -n {own.namespace} {own.name}"
     if pod:
-        wait = wait_of(cluster, pod, inspector.decision)
+        wait = wait_of(cluster, pod, inspector.decision, inspector.clock.now())
         if cause and wait.diagnosis.reason == "NotBound":
             text = f"the binder waits for the requester to run: {cause}"
             wait = wait._replace(diagnosis=Diagnosis("RequesterNotRunning", text, advice))
-        return describe_wait(wait, inspector.clock.now())
-    known = cluster.inventory.server_configs.get((own.namespace, model))
+        return _describe(wait, inspector.clock.now())
+    known = cluster.inventory.server_configs.get(Ref(own.namespace, model))
+    text = "it is being deleted" if own.terminating else f"it has ended ({own.finished})"
+    diagnosis = Diagnosis("RequesterEnded", text, advice)
     if own.live:
-        text = "it is not scheduled" + (f": {cause}" if cause else "")
-        if known is None:
-            text += f"; it also {server_config_missing(cluster, own.namespace, model)}"
-        diagnosis = Diagnosis("RequesterUnscheduled", text, advice)
-    else:
-        text = "it is being deleted" if own.terminating else f"it has ended ({own.finished})"
-        diagnosis = Diagnosis("RequesterEnded", text, advice)
-    config = known and known.config
-    return _chain(own.namespace, diagnosis, requester=own.name, serverConfig=model, config=config)
+        diagnosis = Diagnosis("RequesterUnscheduled", "it has only just been created", advice)
+    bound = (x for x in cluster.bound.get(own.namespace, {}).values() if x.requester_uid == own.uid)
+    launcher = next(bound, None)
+    return _chain(
+        own.namespace,
+        diagnosis,
+        requester=own.name,
+        serverConfig=model,
+        config=known and known.config,
+        node=launcher and launcher.node,
+        launcher=launcher and launcher.name,
+    )
+
+
+async def _start(inspector: Inspector, requester: Requester) -> Json | None:
+    """Returns how a requester that is served was started."""
+    if requester.ready_since is None:
+        return None
+    seconds = max(int(requester.ready_since - requester.scheduled_at), 0)
+    misses = await read_misses(inspector.client, requester.namespace, uid=requester.uid)
+    if isinstance(misses, str) or not misses:
+        why = misses or f"it was hot, unless its {MISSED} Event has expired or was never recorded"
+        text = f"took {format_duration(seconds)}; {why}"
+        return {"path": None, "cause": None, "seconds": seconds, "message": text}
+    return {field: misses[0][field] for field in ("path", "cause", "message")} | {
+        "seconds": seconds
+    }
 
 
 def _launcher(inspector: Inspector, launcher: Launcher) -> Json:
     cluster, name = inspector.cluster, launcher.name
     for requester in cluster.occupancy.requesters_on(launcher.node):
         if requester.uid == launcher.requester_uid:
-            wait = wait_of(cluster, requester, inspector.decision)
-            return describe_wait(wait, inspector.clock.now())
+            wait = wait_of(cluster, requester, inspector.decision, inspector.clock.now())
+            return _describe(wait, inspector.clock.now())
     if trouble := trouble_of(launcher):
         diagnosis = trouble
     elif launcher.requester:

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 from controller.allocation.reasons import ReasonCode
 from controller.cli.inspector import Inspector
-from controller.cli.reports.pod import describe_wait
-from controller.cli.warnings import general_warnings, steering_warnings
+from controller.cli.reports.models import spares_rows
+from controller.cli.reports.pod import waiting_rows
+from controller.cli.warnings import general_warnings, model_error_texts, steering_warnings
 from controller.model.fields import Json
+from controller.model.quantity import UNIT
 from controller.reporting.counts import Counts
 from controller.reporting.readiness import unplaced
 from controller.reporting.rollouts import rollout_of, staging_of
-from controller.reporting.waits import wait_of
 from controller.state.suspects import suspicions
 
 COUNTS = ("nodes", "wanted", "ready", "bound", "upToDate", "demand", "short")
@@ -33,30 +34,42 @@ def pool_report(inspector: Inspector, lease_warnings: list[str]) -> Json:
             elif counts.ready < counts.wanted:
                 shortages[key.namespace, key.config, reason.code, reason.text].append(key.node)
 
+    spares, now = spares_rows(inspector), inspector.clock.now()
+    lacks_spares = any(each["declared"] and each["held"] < each["wanted"] for each in spares)
+    is_invalid = any(model.preload.errors for model in inspector.models())
     return {
-        "ready": inspector.is_ready() and not inspector.absent_namespaces,
+        "ready": inspector.is_ready()
+        and not (inspector.absent_namespaces or lacks_spares or is_invalid),
         "namespaces": [name for name in inspector.namespaces if name],
         "pools": [
             {"namespace": namespace, "config": config, "nodeType": node_type}
             | dict(zip(COUNTS, _counts(total), strict=True))
             | {"shortOnCordoned": total.cordoned, "heldBack": total.held_back}
+            | {"idleMemoryBytes": total.idle_memory // UNIT}
+            | {"sleepMemoryBytes": total.sleep_memory // UNIT}
             for (namespace, config, node_type), total in sorted(pools.items())
         ],
         "shortages": _rows(shortages),
         "heldBack": _rows(held_back),
         "totalsNotPlaced": [
             {"namespace": ref[0], "policy": ref[1], "config": config, "unplaced": lacking}
-            for ref in sorted(cluster.policies)
+            for ref in inspector.shown(cluster.policies)
             for config, lacking in unplaced(cluster, ref).items()
         ],
         "rollouts": list(_rollouts(inspector)),
-        "waiting": _waiting(inspector),
+        "spares": spares,
+        "preloaderGpus": sum(
+            each.job.gpus
+            for each in cluster.preloads.pods.values()
+            if each.is_active and inspector.shows(each.namespace)
+        ),
+        "waiting": waiting_rows(inspector, now),
         "suspect": [
             {"namespace": ref[0], "policy": ref[1]}
-            for ref in sorted(cluster.policies)
+            for ref in inspector.shown(cluster.policies)
             if suspicions(cluster.types, ref)
         ],
-        "errors": inspector.policy_errors(),
+        "errors": [*inspector.policy_errors(), *model_error_texts(inspector)],
         "warnings": [*general_warnings(inspector), *steering_warnings(inspector), *lease_warnings],
     }
 
@@ -74,7 +87,9 @@ def _rows(nodes: _NodesByReason) -> list[Json]:
 
 def _rollouts(inspector: Inspector) -> Iterator[Json]:
     cluster, totals = inspector.cluster, inspector.counts
-    for ref in sorted(ref for ref, each in cluster.configs.items() if not each.options.is_next):
+    for ref in inspector.shown(
+        x for x, each in cluster.configs.items() if not each.options.is_next
+    ):
         for state in (rollout_of(cluster, ref, totals), staging_of(cluster, ref, totals)):
             if state:
                 yield {
@@ -84,12 +99,3 @@ def _rollouts(inspector: Inspector) -> Iterator[Json]:
                     **state.counts(),
                     "problems": state.problems,
                 }
-
-
-def _waiting(inspector: Inspector) -> list[Json]:
-    """The one that was scheduled first comes first."""
-    occupancy = inspector.cluster.occupancy
-    requesters = (each for node in occupancy.nodes() for each in occupancy.requesters_on(node))
-    in_order = sorted(requesters, key=lambda each: (each.scheduled_at, each.namespace, each.name))
-    waits = (wait_of(inspector.cluster, each, inspector.decision) for each in in_order)
-    return [describe_wait(each, inspector.clock.now()) for each in waits if not each.served]

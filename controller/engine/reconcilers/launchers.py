@@ -3,6 +3,7 @@
 Short turns mean that an urgent key never waits behind another key's many creates.
 """
 
+import heapq
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -16,13 +17,16 @@ from controller.engine.reconcilers.snapshotting import build_snapshot
 from controller.engine.reconcilers.tracker import WriteTracker, key_under
 from controller.engine.scheduling.scheduler import Work
 from controller.engine.writes import Lane, Outcome, Priority, Write
-from controller.model.configs import Config, ServerConfig
+from controller.model.configs import Config
 from controller.model.devices import ResourceSlice
-from controller.model.names import Key
+from controller.model.names import Key, Ref
 from controller.model.nodes import Node
 from controller.model.pod_groups import PodGroup
-from controller.model.pods import Launcher, Requester
+from controller.model.pods import Launcher
 from controller.model.population_policies import Policy
+from controller.model.preloaders import Preloader
+from controller.model.requesters import Requester
+from controller.model.server_configs import ServerConfig
 from controller.planning.actions import (
     Action,
     Delete,
@@ -77,6 +81,8 @@ class Launchers:
             return
         if isinstance(record, Launcher | Requester | ResourceSlice):
             self._allocator.touch_nodes((record.node,))
+        elif isinstance(record, Preloader):
+            self._allocator.touch_nodes((record.job.node,))
         elif isinstance(record, Node):
             self._allocator.touch_nodes((record.name,))
             refused = len(self._cluster.types.refused)
@@ -84,6 +90,12 @@ class Launchers:
             self._refused_policies = refused
         elif isinstance(record, Policy | Config):
             self._templates_changed = True
+        if isinstance(record, ServerConfig | Requester):
+            self._allocator.stock.touch(
+                (record.model if isinstance(record, Requester) else record.ref,)
+            )
+        elif isinstance(new, Launcher) and new.binding:
+            self._allocator.stock.touch((Ref(new.namespace, new.binding.model),))
         if isinstance(old, Launcher):
             self._tracker.note_removal(old, new if isinstance(new, Launcher) else None, now)
         elif isinstance(old, PodGroup) and new is None:
@@ -120,7 +132,8 @@ class Launchers:
                 short = self._cluster.looks_short(key)
                 self._scheduler.mark(key, Priority.BULK if short else Priority.SWEEP)
         self._touch_revalued()
-        self._scheduler.mark_all(self._allocator.step(now, self._context.synced), Priority.BULK)
+        moved = self._allocator.step(now, self._context.synced)
+        self._scheduler.mark_all(sorted(moved), Priority.BULK)
         return not self._allocator.is_placing
 
     def decision(self, key: Key, now: float) -> Decision:
@@ -193,7 +206,7 @@ class Launchers:
         """Marks keys over several steps, those first that seem to lack launchers."""
         if keys:
             self._allocator.touch_nodes(key.node for key in keys)
-            self._sweeps.append(iter(keys))
+            self._sweeps.append(_in_order(list(keys)))
 
     def _decide(self, key: Key, now: float) -> Decision:
         """Plans a key, takes or frees its place in a rollout, and drops what has ended."""
@@ -203,7 +216,7 @@ class Launchers:
         if cluster.drop_observed(key):
             self._allocator.touch_nodes((key.node,))
         moved = self._allocator.refresh(key.node, now)
-        self._scheduler.mark_all(moved - {key}, Priority.BULK)
+        self._scheduler.mark_all(sorted(moved - {key}), Priority.BULK)
         decision = self.decision(key, now)
         if self._allocator.quota.note(key, decision.plan.expendable):
             decision = self.decision(key, now)
@@ -242,7 +255,7 @@ class Launchers:
         snapshot, staged = decision.snapshot, decision.plan.counts.staged
         key, history = snapshot.key, self._cluster.history
         if snapshot.staging:
-            config, missing = (key.namespace, snapshot.staging.config), staged.missing > 0
+            config, missing = Ref(key.namespace, snapshot.staging.config), staged.missing > 0
             tainted = missing and bool(snapshot.node and snapshot.node.taints and staged.problem)
             self._dry_runs.note_needs(config, key.node, missing=missing, tainted=tainted)
             if not missing:
@@ -259,6 +272,13 @@ class Launchers:
         if in_use != before:
             put(history.staged, key.config_ref, in_use or None)
             history.touch()
+
+
+def _in_order(keys: list[Key]) -> Iterator[Key]:
+    """Sorts as it goes, so that a large fleet causes no stall."""
+    heapq.heapify(keys)
+    while keys:
+        yield heapq.heappop(keys)
 
 
 def _priority_of(old: Record | None, new: Record | None) -> Priority:

@@ -1,5 +1,7 @@
 """The one way to build a key's snapshot. It only reads."""
 
+from itertools import starmap
+
 from controller.allocation.allocator import Allocator
 from controller.allocation.key_view import KeyState, state_fields
 from controller.allocation.sleepers import steering_labels
@@ -21,9 +23,10 @@ def build_snapshot(
     state = KeyState(*fields)
     revision, launchers, refusal = state.revision, state.launchers, history.refusals.get(key)
     groups = cluster.group_writes.laid_over(key, cluster.groups(key))
-    staging = _staging(key, cluster, pacer) if revision else None
+    staging = _staging(key, cluster, allocator, pacer) if revision else None
     uses_groups = groups or _is_gang(revision) or (staging and _is_gang(staging.revision))
     with_models = (each for each in launchers if each.models is Models.SOME and each.live)
+    sleepers = [(x, each) for x in with_models for each in inventory.sleepers(x) or ()]
     elsewhere = 0
     if revision and refusal and any(each.template_hash != revision.hash for each in launchers):
         replaced = cluster.occupancy.nodes_with(config, revision.hash)
@@ -39,7 +42,11 @@ def build_snapshot(
         pending_checks=cluster.pod_writes.checks(key, cluster.options.expectation_timeout),
         orphans=history.orphans.get(key, ()),
         target=allocator.target(key),
-        sleepers=sum(len(inventory.sleepers(each) or ()) for each in with_models),
+        sleepers=len(sleepers),
+        sleep_memory=sum(starmap(inventory.memory_of, sleepers)),
+        abandoned=[uid for uid, x in history.strays.items() if x.abandoned]
+        if history.strays
+        else (),
         steering=_steering(key, launchers, cluster) if cluster.is_steered(key) else None,
         rollout_denial=pacer.denial(key, staged=False),
         replaced_elsewhere=elsewhere,
@@ -51,7 +58,9 @@ def _is_gang(revision: Revision | None) -> bool:
     return bool(revision and revision.template and revision.template.gang)
 
 
-def _staging(key: Key, cluster: Cluster, pacer: RolloutPacer) -> Staging | None:
+def _staging(
+    key: Key, cluster: Cluster, allocator: Allocator, pacer: RolloutPacer
+) -> Staging | None:
     revision = cluster.templates.staging_of(key.config_ref)
     if not (revision and revision.usable and (config := cluster.templates.next_of(key.config_ref))):
         return None
@@ -59,14 +68,15 @@ def _staging(key: Key, cluster: Cluster, pacer: RolloutPacer) -> Staging | None:
     refusal, backoff = history.refusal(own, revision.hash), history.backoffs.get(own)
     backoff = backoff if backoff and backoff.template_hash == revision.hash else None
     denial = pacer.denial(key, staged=True)
-    return Staging(config[1], revision, refusal, denial, backoff, pacer.is_proven_for(key))
+    proven, carry = pacer.is_proven_for(key), allocator.carrying.state(key)
+    return Staging(config.name, revision, refusal, denial, backoff, proven, carry)
 
 
 def _steering(key: Key, launchers: tuple[Launcher, ...], cluster: Cluster) -> dict[str, Steering]:
-    in_use, steering = cluster.occupancy.gpus_in_use(key.node), {}
+    labels, steering = steering_labels(cluster, key, launchers), {}
     for launcher in launchers:
-        if launcher.idle:
-            contents = cluster.inventory.contents.get(launcher.uid)
-            labels = steering_labels(cluster, launcher, in_use)
-            steering[launcher.uid] = Steering(labels, contents.known if contents else ())
+        contents = cluster.inventory.contents.get(launcher.uid)
+        if launcher.idle and (contents or launcher.steering_labels or labels.get(launcher.uid)):
+            known, order = contents.known if contents else (), cluster.gpus.order(key.node)
+            steering[launcher.uid] = Steering(labels.get(launcher.uid, ()), known, order)
     return steering

@@ -22,6 +22,7 @@ from controller.model.configs import Config
 from controller.model.fields import Json
 from controller.model.wire import version_number
 from controller.planning.events import EventRecord
+from controller.reporting.findings import model_errors, model_warnings
 from controller.reporting.readiness import Assessment, assess, go_populator_warnings
 from controller.reporting.requesters import stranded_requesters
 from controller.reporting.rollouts import rollout_events
@@ -70,6 +71,7 @@ class Statuses:
         self._schemas_due_at = -math.inf
         self._outdated_schemas: set[StatusKind] = set()
         self._stranded: set[tuple[str, str]] = set()
+        self._about_models: set[tuple[str, str]] = set()
         self._go_populators: set[str] = set()
 
     @property
@@ -98,7 +100,8 @@ class Statuses:
         self._entries = {scope: x for scope, x in self._entries.items() if scope in existing}
         namespaces = {scope.namespace for scope in existing}
         due = set(filter(context.synced, namespaces if "" in changed else namespaces & changed))
-        self._announce_stranded()
+        self._announce_stranded(now)
+        self._announce_models(now)
         self._announce_go_populators()
         unwritten: dict[str, list[Subject]] = {}
         for assessment in assess(cluster, context.counts, due, now):
@@ -220,15 +223,26 @@ class Statuses:
                 event = EventRecord(assessment.subject, reason, text, once_per=once)
                 self._context.events.append(event)
 
-    def _announce_stranded(self) -> None:
+    def _announce_stranded(self, now: float) -> None:
         context, before, self._stranded = self._context, self._stranded, set()
-        for each in stranded_requesters(self._cluster, context.counts):
+        for each in stranded_requesters(self._cluster, context.counts, now):
             if context.synced(each.requester.namespace):
                 self._stranded.add(once := (each.requester.uid, each.cause))
                 if once not in before:
                     text = each.text(self._cluster)
                     event = EventRecord(each.requester, "RequesterStranded", text, once_per=once)
                     context.events.append(event)
+
+    def _announce_models(self, now: float) -> None:
+        cluster, before, self._about_models = self._cluster, self._about_models, set()
+        for model in cluster.inventory.server_configs.values():
+            for reason, text in (
+                *model_errors(cluster, model, now),
+                *model_warnings(cluster, model),
+            ):
+                self._about_models.add(found := (model.uid, text))
+                if found not in before:
+                    self._context.events.append(EventRecord(model, reason, text))
 
     def _announce_go_populators(self) -> None:
         before, self._go_populators = self._go_populators, {*go_populator_warnings(self._cluster)}

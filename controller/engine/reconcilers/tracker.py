@@ -59,7 +59,7 @@ class WriteTracker:
         staging = snapshot.staging if action.staged else None
         revision = staging.revision if staging else snapshot.revision
         template = revision.template if revision else None
-        config = (key.namespace, staging.config if staging else key.config)
+        config = Ref(key.namespace, staging.config if staging else key.config)
         write = Write(key, action, priority, config=config, template=template)
         if isinstance(action, Create):
             return self._begin_create(snapshot, write, action, now)

@@ -51,7 +51,8 @@ class Scheduler:
             (Lane.DRY_RUNS, _AT_ONCE_IN_OTHER_LANES),
         ):
             self.slots[lane] = Slots.shared_by(limit, several_namespaces=several_namespaces)
-        self.slots[Lane.NODE_PODS] = Slots(_AT_ONCE_IN_OTHER_LANES, _AT_ONCE_IN_OTHER_LANES)
+        for lane in (Lane.NODE_PODS, Lane.PRELOADERS):
+            self.slots[lane] = Slots(_AT_ONCE_IN_OTHER_LANES, _AT_ONCE_IN_OTHER_LANES)
         self.dirty: PriorityQueue[Scope, str] = PriorityQueue(attrgetter("namespace"))
         self.timers: Timers[Scope, Priority] = Timers()
         # A scope with a write to send is in at most one of `ready`, `retries` and a lane's slots.

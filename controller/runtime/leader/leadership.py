@@ -155,4 +155,4 @@ def _log(line: LogLine) -> None:
     if line.fault:
         log.error(line.text, exc_info=line.fault, **line.fields)
     else:
-        (log.warning if line.warning else log.debug)(line.text, **line.fields)
+        getattr(log, line.level)(line.text, **line.fields)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 from prometheus_client.core import (
@@ -17,14 +17,16 @@ from controller.engine.scheduling.scheduler import PLAN_QUEUE
 from controller.engine.scheduling.stats import QueueStats
 from controller.engine.term import Term
 from controller.engine.writes import Lane
+from controller.model.preloads import Status
 from controller.model.quantity import UNIT
 from controller.planning.plans import Phase
 from controller.reporting.counts import CountIndex
+from controller.reporting.findings import hash_mismatch
 from controller.reporting.histogram import Histogram
 from controller.reporting.readiness import unplaced
 from controller.reporting.requesters import StrandedBy, stranded_requesters
 from controller.reporting.rollouts import NODE_STATES, rollout_of, staging_of
-from controller.reporting.starts import WAIT_BUCKETS, Miss, Path, Starts
+from controller.reporting.starts import MOST_MODELS, WAIT_BUCKETS, Miss, Path, Starts
 from controller.runtime.telemetry.logs import dropped_lines
 from controller.state.cluster import Cluster
 from controller.state.suspects import suspicions
@@ -124,7 +126,7 @@ class Families:
             "fma_populator_keys_dirtied", "Keys that events dirtied.", dirtied
         )
 
-    def pool(self, fleet: Cluster, index: CountIndex) -> Iterator[Metric]:
+    def pool(self, fleet: Cluster, index: CountIndex, now: float) -> Iterator[Metric]:
         """Only the leader exports these, so that a sum over replicas counts each launcher once."""
         labels = self._labels("namespace", "lcfg_name")
         pods = GaugeMetricFamily(
@@ -133,6 +135,8 @@ class Families:
         gauges = {field: _gauge(*each, labels) for field, each in _POOL_GAUGES.items()}
         malformed = _gauge("config_malformed", "1 if a config cannot be used.", labels)
         memory = _gauge("idle_memory_bytes", "Memory that idle launchers reserve.", labels)
+        asleep = _gauge("sleep_memory_bytes", "Host memory of sleepers of known size.", labels)
+        mismatch = _gauge("hash_mismatch", "1 if FMA's binder computes another hash.", labels)
         for config in sorted({*fleet.configs, *index.configs()}):
             total, values = index.of_config(config), self._labels(*config)
             if config in fleet.configs or total.phases.total():
@@ -141,14 +145,16 @@ class Families:
             for field, family in gauges.items():
                 family.add_metric(values, getattr(total, field))
             memory.add_metric(values, total.idle_memory // UNIT)
+            asleep.add_metric(values, total.sleep_memory // UNIT)
+            mismatch.add_metric(values, bool(hash_mismatch(fleet, config)))
             revision = fleet.revisions.get(config)
             malformed.add_metric(values, bool(revision and revision.malformed))
-        yield from (pods, *gauges.values(), malformed, memory)
+        yield from (pods, *gauges.values(), malformed, memory, asleep, mismatch)
         yield from self._policies(fleet)
         yield from self._rollouts(fleet, index)
 
-        causes = Counter(each.cause for each in stranded_requesters(fleet, index))
-        text = "Requesters that will never be served unless someone acts."
+        causes = Counter(each.cause for each in stranded_requesters(fleet, index, now))
+        text = "Requesters that will never be served, or never end, unless someone acts."
         stranded = _gauge("requesters_stranded", text, ["cause"])
         for cause in StrandedBy:
             stranded.add_metric([cause.value], causes[cause])
@@ -172,6 +178,50 @@ class Families:
             seen = starts.waits.get((config, path)) or Histogram(WAIT_BUCKETS)
             waits.add_metric(values, seen.buckets(), seen.seconds)
         yield from (counts, waits)
+
+    def models(self, fleet: Cluster, starts: Starts, now: float) -> Iterator[Metric]:
+        """No family names more than `MOST_MODELS`. The starts of the rest have an empty name."""
+        labels = self._labels("namespace", "model")
+        counts = CounterMetricFamily(
+            "fma_populator_model_starts", "Requesters that were bound.", labels=[*labels, "path"]
+        )
+        # A counter that began at 1 would hide a model's first start from `increase`.
+        unstarted = (x for x in fleet.inventory.server_configs if x not in starts.by_model)
+        named = [*starts.by_model, *islice(unstarted, max(MOST_MODELS - len(starts.by_model), 0))]
+        for model, path in product(named, Path):
+            number = starts.by_model[model][path] if model in starts.by_model else 0
+            counts.add_metric([*self._labels(*model), path.value], number)
+        looping = _gauge("model_crash_looping", "1 for a model that keeps failing.", labels)
+        failing = (ref for ref, usage in fleet.history.usage.items() if usage.is_crash_looping(now))
+        values = dict.fromkeys(islice(failing, MOST_MODELS), 1)
+        values = dict.fromkeys(named[: MOST_MODELS - len(values)], 0) | values
+        for model, value in values.items():
+            looping.add_metric(self._labels(*model), value)
+        yield from (counts, looping)
+
+    def spares(self, fleet: Cluster, term: Term) -> Iterator[Metric]:
+        labels, stock = self._labels("namespace", "lcfg_name"), term.context.allocator.stock
+        wanted = _gauge("spares_wanted", "Spares that models should have.", [*labels, "kind"])
+        missing = _gauge("spares_missing", "Those that they lack.", [*labels, "kind"])
+        loads = CounterMetricFamily(
+            "fma_populator_preloads", "Loads that preloaders tried.", labels=[*labels, "result"]
+        )
+        seconds = CounterMetricFamily(
+            "fma_populator_preload_gpu_seconds", "GPU time that preloaders held.", labels=labels
+        )
+        term.preloaders.forget_deleted_configs()
+        for config in (ref for ref, each in fleet.configs.items() if not each.options.is_next):
+            values = self._labels(*config)
+            wishes = [stock.wishes[ref] for ref in stock.by_config.get(config, ())]
+            for kind, is_declared in (("declared", True), ("learnt", False)):
+                own = [each for each in wishes if each.declared == is_declared]
+                lacking = (max(each.spares - stock.held[each.model.ref], 0) for each in own)
+                wanted.add_metric([*values, kind], sum(each.spares for each in own))
+                missing.add_metric([*values, kind], sum(lacking))
+            for status in Status:
+                loads.add_metric([*values, status.value], term.preloaders.results[config, status])
+            seconds.add_metric(values, term.preloaders.gpu_seconds.get(config, 0.0))
+        yield from (wanted, missing, loads, seconds)
 
     def _policies(self, fleet: Cluster) -> Iterator[Metric]:
         labels = self._labels("namespace", "lpp_name")

@@ -12,12 +12,13 @@ from cache.clock import Clock
 from cache.errors import ApiError
 from cache.resources import EVENTS
 from controller.model import names
-from controller.model.configs import Config
 from controller.model.duration import format_time
 from controller.model.fields import Json
-from controller.model.pods import Launcher, Requester
+from controller.model.pods import Launcher
 from controller.model.population_policies import Policy
-from controller.planning.events import EventRecord
+from controller.model.requesters import Requester
+from controller.model.server_configs import ServerConfig
+from controller.planning.events import EventRecord, EventSubject
 from controller.runtime.leader.client import LeaderClient
 
 # When a whole fleet misbehaves at once, the newest thousand say enough.
@@ -90,9 +91,12 @@ class Recorder:
             return
 
 
-def _reference(subject: Launcher | Requester | Policy | Config) -> dict[str, str]:
+def _reference(subject: EventSubject) -> dict[str, str]:
     if isinstance(subject, Launcher | Requester):
         api_version, kind = "v1", "Pod"
+        namespace, name, uid = subject.namespace, subject.name, subject.uid
+    elif isinstance(subject, ServerConfig):
+        api_version, kind = names.API_VERSION, "InferenceServerConfig"
         namespace, name, uid = subject.namespace, subject.name, subject.uid
     else:
         api_version = names.API_VERSION

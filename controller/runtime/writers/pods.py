@@ -9,7 +9,6 @@ from cache.clock import Clock
 from cache.errors import ApiError
 from cache.protocol import read_reply
 from cache.resources import NODES, PODS
-from controller.allocation.reasons import DeleteReason
 from controller.engine.writes import Failure, FailureKind, Outcome, TryPod, Write
 from controller.model import names
 from controller.model.fields import Json
@@ -88,7 +87,7 @@ class PodWriter:
 
     async def _delete(self, write: Write, action: Delete) -> Outcome:
         launcher, key = action.launcher, write.key
-        must_check = action.checks_node or action.why is DeleteReason.NODE_GONE
+        must_check = action.reads_node_first
         if must_check and (problem := await self._node_problem(write)):
             return Outcome(write, Failure(FailureKind.TRANSIENT, problem))
         # If the binder has touched the Pod since we saw it idle, the server refuses this.

@@ -7,6 +7,8 @@ from cache.errors import ApiError
 from cache.protocol import Page, identify, read_reply
 from cache.resources import PODS
 from controller.engine.writes import (
+    CreatePreloader,
+    DeletePreloader,
     ListPods,
     Outcome,
     PatchSelector,
@@ -20,7 +22,7 @@ from controller.model.occupants import decode_occupant
 from controller.model.wire import split_custom, version_number
 from controller.planning.actions import DeleteGroup, PutGroup
 from controller.runtime.failures import failure_from
-from controller.runtime.kinds import BUDGETS, CONFIGS, DEVICE_CLASSES, POLICIES
+from controller.runtime.kinds import BUDGETS, CONFIGS, DEVICE_CLASSES, POLICIES, RESOURCE_CLAIMS
 from controller.runtime.leader.client import LeaderClient
 from controller.runtime.telemetry.metrics import Metrics
 from controller.runtime.writers.pod_groups import PodGroupWriter
@@ -60,6 +62,12 @@ class Sender:
                     return await self._read_columns(write, request)
                 case PutBudget():
                     return await self._put_budget(write, request)
+                case CreatePreloader():
+                    return await self._create_preloader(write, request)
+                case DeletePreloader(uid):
+                    path = PODS.path(write.scope.namespace, write.name)
+                    await self._client.send("DELETE", path, {"preconditions": {"uid": uid}})
+                    return Outcome(write)
                 case ListPods():
                     return await self._list_pods(write)
                 case PatchSelector():
@@ -70,6 +78,25 @@ class Sender:
                     return await self._pods.send(write, request)
         except ApiError as error:
             return Outcome(write, failure_from(error))
+
+    async def _create_preloader(self, write: Write, request: CreatePreloader) -> Outcome:
+        namespace = write.scope.namespace
+        try:
+            reply = await self._client.send(
+                "POST", PODS.path(namespace), write.body, outlasts_stop=True
+            )
+            if request.claim:
+                uid = read_reply(split_custom, reply)[0].uid
+                owner = {"apiVersion": "v1", "kind": "Pod", "name": write.name, "uid": uid}
+                claim = request.claim | {
+                    "metadata": request.claim["metadata"] | {"ownerReferences": [owner]}
+                }
+                await self._client.send(
+                    "POST", RESOURCE_CLAIMS.path(namespace), claim, outlasts_stop=True
+                )
+        except ApiError as error:
+            return Outcome(write, failure_from(error, write.name))
+        return Outcome(write)
 
     async def _put_budget(self, write: Write, request: PutBudget) -> Outcome:
         method = "DELETE" if write.body is None else "PATCH" if request.existing else "POST"

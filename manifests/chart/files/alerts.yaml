@@ -86,3 +86,25 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: FMA's Go populator runs in a namespace that we serve, and the two undo each other's work. Stop one.
+
+      - alert: LauncherModelCrashLooping
+        expr: max by (namespace, model) (fma_populator_model_crash_looping{job="launcher-populator"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} keeps failing to start. Run launcher-populator explain isc/{{ $labels.model }}."
+
+      - alert: LauncherHashMismatch
+        expr: max by (namespace, lcfg_name) (fma_populator_hash_mismatch{job="launcher-populator"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "FMA's binder uses none of our {{ $labels.lcfg_name }} launchers, as it computes another hash. Check FMA's version."
+
+      - alert: LauncherSparesMissing
+        # A busy fleet lacks spares for good reason, so this pages nobody.
+        expr: max by (namespace, lcfg_name) (fma_populator_spares_missing{job="launcher-populator", kind="declared"}) > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $value }} declared spares of {{ $labels.lcfg_name }} are missing. Run launcher-populator status."

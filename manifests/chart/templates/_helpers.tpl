@@ -32,6 +32,24 @@ any value that 0.1.0 lacks being absent.
 {{- printf "%s.%s" (include "populator.name" .) .Release.Namespace -}}
 {{- end -}}
 
+{{- define "populator.preloaderClass" -}}
+{{- print "preloader." (include "populator.policyName" .) -}}
+{{- end -}}
+
+{{/* The API version of the steering policy, or nothing if there is to be no policy. */}}
+{{- define "populator.steeringApi" -}}
+{{- $enabled := dig "enabled" "auto" (.Values.steeringPolicy | default dict) | toString -}}
+{{- $group := "admissionregistration.k8s.io" -}}
+{{- if eq $enabled "false" -}}
+{{- else if .Capabilities.APIVersions.Has (print $group "/v1/MutatingAdmissionPolicy") -}}
+{{ $group }}/v1
+{{- else if .Capabilities.APIVersions.Has (print $group "/v1beta1/MutatingAdmissionPolicy") -}}
+{{ $group }}/v1beta1
+{{- else if eq $enabled "true" -}}
+{{ $group }}/{{ semverCompare ">=1.36-0" .Capabilities.KubeVersion.Version | ternary "v1" "v1beta1" }}
+{{- end -}}
+{{- end -}}
+
 {{/* Limits an admission policy to the served namespaces. */}}
 {{- define "populator.namespaceSelector" -}}
 {{- with include "populator.namespaces" . | splitList "," | compact -}}

@@ -44,6 +44,11 @@
 
 {{- define "populator.env" -}}
 {{- $settings := merge (dict "metrics-port" .Values.metricsPort "lease-name" (include "populator.lease" .)) .Values.settings -}}
+{{- $preloader := dict "preloader-image" (include "populator.image" .) "preloader-priority-class" (include "populator.preloaderClass" .) -}}
+{{- $secrets := list -}}
+{{- range (include "populator.imagePullSecrets" . | fromYaml).imagePullSecrets }}{{ $secrets = append $secrets .name }}{{ end -}}
+{{- with $secrets }}{{ $_ := set $preloader "preloader-pull-secrets" (join "," .) }}{{ end -}}
+{{- range $flag, $value := $preloader }}{{ if not (hasKey $settings $flag) }}{{ $_ := set $settings $flag $value }}{{ end }}{{ end -}}
 {{- if .Values.allNamespaces }}{{ $_ := set $settings "all-namespaces" true }}{{ end -}}
 {{- if not (dig "enabled" true (.Values.boundLauncherBudget | default dict)) }}{{ $_ := set $settings "bound-launcher-budget" false }}{{ end -}}
 {{- with .Values.namespaces }}{{ $_ := set $settings "namespace" (join "," .) }}{{ end -}}

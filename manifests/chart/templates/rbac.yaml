@@ -10,7 +10,7 @@
 {{- $steers := eq (toString (index .Values.settings "steer-devices")) "true" }}
 {{- if or $steers (dig "resourceSlices" true .Values.rbac) }}
 - apiGroups: [resource.k8s.io]
-  resources: [resourceslices]
+  resources: [resourceslices, resourceclaims]
   verbs: [list, watch]
 {{- end }}
 {{- if $steers }}
@@ -27,6 +27,14 @@
 - apiGroups: [""]
   resources: [events]
   verbs: [create]
+- apiGroups: [""]
+  resources: [resourcequotas]
+  verbs: [list, watch]
+{{- if or (eq (toString (index .Values.settings "steer-devices")) "true") (dig "resourceSlices" true .Values.rbac) }}
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaims]
+  verbs: [create]
+{{- end }}
 - apiGroups: [fma.llm-d.ai]
   resources: [launcherpopulationpolicies, launcherconfigs, inferenceserverconfigs]
   verbs: [list, watch]

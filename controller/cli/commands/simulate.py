@@ -1,0 +1,176 @@
+"""The `simulate` command."""
+
+import re
+import sys
+import time
+from functools import partial
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.progress import Progress
+
+from controller.cli import flags
+from controller.cli.errors import BadInput, Failure, warn
+from controller.cli.files.manifests import files_option, recursive_option
+from controller.cli.files.scenarios import read_arrivals, read_scenario
+from controller.cli.files.traces import MOST_STARTS
+from controller.cli.flags import Flag, Kind, choice, duration, whole, without_defaults
+from controller.cli.output import output_option, print_json, print_line
+from controller.cli.reports.simulation import obstacle_to, plot, print_summary
+from controller.cli.shared_flags import DECISIONS, TEMPLATES
+from controller.cli.yaml_output import as_yaml
+from controller.model import names
+from controller.model.annotations import SIZE
+from controller.model.fields import Json
+from controller.simulation import run
+from controller.simulation.loads import LOADS, Arrival
+from controller.simulation.scenario import Scenario, Times
+from controller.simulation.sizing import Sizing
+from controller.simulation.summary import summarize
+
+_MOST_NODES, _MOST_GPUS = 5000, 64
+_PLOTS = (".png", ".svg", ".pdf")
+_QUIET_SECONDS = 10.0
+
+
+def _fleet(text: str) -> list[tuple[int, int]]:
+    groups = [tuple(map(int, each.lower().split("x"))) for each in text.split(",")]
+    fleet = [(nodes, gpus) for nodes, gpus in groups]
+    is_sound = all(nodes > 0 and 0 < gpus <= _MOST_GPUS for nodes, gpus in fleet)
+    if not is_sound or sum(nodes for nodes, _ in fleet) > _MOST_NODES:
+        raise ValueError
+    return fleet
+
+
+def _share(text: str) -> float:
+    if not (re.fullmatch(r"[\d.]+%", text) and 0 < (percent := float(text[:-1])) <= 100):
+        raise ValueError
+    return percent / 100
+
+
+_FLEET = Kind(
+    "NxGPUS,...", _fleet, f"up to {_MOST_NODES} nodes of 1 to {_MOST_GPUS} GPUs", "16x2,4x8"
+)
+_TIMES = Times()
+_LOAD = (
+    Flag(
+        "load", choice(*LOADS), "Without a trace: a built-in one, over the files' models.", "zipf"
+    ),
+    Flag("starts", whole(1, MOST_STARTS, 3000), "Its length.", 1000),
+    Flag("starts-per-hour", whole(1, 10**6, 125), "Its rate.", 125),
+    Flag("duration", duration(0), "How long each of its requesters serves.", 180.0),
+)
+_FLAGS = (
+    Flag("nodes", _FLEET, "The fleet, all of which every policy selects. Else the files' Nodes."),
+    Flag("node-memory", Kind("QUANTITY", SIZE.parse, SIZE.expected, "1Ti"), "Else 256Gi a GPU."),
+    Flag("gpu-order", choice("lowest", "random", "dra"), "How nodes hand out GPUs.", "lowest"),
+    Flag("trace", flags.TEXT, "A CSV with time, model and duration, or the controller's log.", ""),
+    *_LOAD,
+    Flag("target-hot", Kind("N%", _share, "a percentage", "95%"), "Find the smallest pool for it."),
+    Flag("boot-time", duration(0), "Of a launcher.", _TIMES.boot),
+    Flag("load-time", duration(0), "Of a warm start, and of a preload.", _TIMES.load),
+    Flag("wake-time", duration(0), "Of a hot start.", _TIMES.wake),
+    Flag("label-lag", duration(0), "Until the scheduler sees a label of ours.", _TIMES.label_lag),
+    Flag("rollout-at", duration(0), "Give every config a new image, this long into the load."),
+    Flag("rollout", choice("direct", "staged"), "How it gets it.", "staged"),
+    Flag("seed", whole(0, 2**32, 2), "The same one gives the same answer.", 1),
+    *(
+        each
+        for each in (*TEMPLATES, *DECISIONS)
+        if each.name in ("accelerators", "idle-memory-budget")
+    ),
+)
+
+
+@click.command(params=[flag.option(from_environment=False) for flag in _FLAGS])
+@files_option(required=True)
+@recursive_option
+@click.option(
+    "--plot",
+    "image",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Draw the hot share against the pool's size, as PNG, SVG or PDF.",
+)
+@output_option
+def simulate(image: Path | None, output: str, **values: Any) -> None:
+    """Run the controller's engine against a modelled fleet and a load. Needs no cluster."""
+    _check(image, values)
+    scenario, target = read_scenario(values), values["target_hot"]
+    arrivals = read_arrivals(values, scenario)
+    with Progress(
+        console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ) as bar:
+        play = partial(_play, arrivals, _Reporter(bar, len(arrivals)))
+        sizing = Sizing(scenario, run.gpus_by_node(scenario), play)
+        report = _size(sizing, target) if target else play(scenario)
+        if image:
+            sizing.sweep()
+    report["sizes"] = [
+        {"total": pool.total, "addsPreload": pool.preloads, "hot": each["hot"]}
+        for pool, each in sorted(sizing.results.items())
+    ]
+    (print_json if output == "json" else _print)(report)
+    if scenario.rollout and not report["afterRollout"]:
+        warn("the rollout did not happen: the load ended first, or the staging never completed")
+    if image:
+        try:
+            plot(report["sizes"], target, image)
+        except OSError as error:
+            raise Failure(f"--plot: {image} cannot be written: {error.strerror}") from None
+    if obstacle := report.get("obstacle"):
+        raise Failure(f"no pool reaches {target:.1%}; the best has {report['hot']:.1%}: {obstacle}")
+
+
+class _Reporter:
+    """Shows a bar on a terminal, and elsewhere a line now and then."""
+
+    def __init__(self, bar: Progress, starts: int) -> None:
+        self._bar, self._starts, self._task = bar, starts, bar.add_task("", total=starts)
+        self._arrivals, self._said_at = count(), time.monotonic()
+
+    def __call__(self) -> None:
+        runs, done = divmod(next(self._arrivals), self._starts)
+        self._bar.update(self._task, description=f"Run {runs + 1}", completed=done + 1)
+        if self._bar.disable and time.monotonic() > self._said_at + _QUIET_SECONDS:
+            self._said_at = time.monotonic()
+            click.echo(f"Run {runs + 1}: {done + 1} of {self._starts} starts", err=True)
+
+
+def _check(image: Path | None, values: dict[str, Any]) -> None:
+    given = without_defaults(values)
+    if values["trace"] and (extra := [each.name for each in _LOAD if each.field in given]):
+        raise BadInput(f"--{extra[0]} is for a built-in load, and does not go with --trace")
+    if image and not find_spec("matplotlib"):
+        raise BadInput('--plot needs matplotlib: in a clone, run pip install ".[plot]"')
+    if image and not (image.suffix.lower() in _PLOTS and image.parent.is_dir()):
+        raise BadInput(f"--plot: {image} is not a {', '.join(_PLOTS)} file in a folder that exists")
+
+
+def _play(arrivals: list[Arrival], reporter: _Reporter, scenario: Scenario) -> Json:
+    return summarize(run.simulate(scenario, arrivals, reporter))
+
+
+def _size(sizing: Sizing, target: float) -> Json:
+    """Returns the summary of the smallest pool that suffices, or else of the best one."""
+    if (pool := sizing.smallest(target)) is None:
+        best = max(sizing.results.values(), key=lambda each: each["hot"])
+        return best | {"obstacle": obstacle_to(best)}
+    notes = {names.PRELOAD: "auto"} if pool.preloads else {}
+    for policy in (policies := sizing.policies(pool)):
+        if policy["metadata"]["namespace"] == "default":
+            del policy["metadata"]["namespace"]
+    return sizing.results[pool] | {"policies": policies, "configAnnotations": notes}
+
+
+def _print(report: Json) -> None:
+    print_summary(report)
+    if "policies" in report:
+        print_line()
+        print_line("# The smallest pool that reaches the target, in place of today's policies.")
+        for name, value in report["configAnnotations"].items():
+            print_line(f"# It needs this annotation on each LauncherConfig: {name}: {value}")
+        click.echo(as_yaml(*report["policies"]), nl=False)

@@ -1,0 +1,139 @@
+"""The reports of `models` and of `explain isc/NAME`."""
+
+from difflib import get_close_matches
+
+from controller.cli.errors import BadInput
+from controller.cli.inspector import Inspector
+from controller.cli.reports.misses import read_misses
+from controller.cli.reports.pod import waiting_rows
+from controller.cli.warnings import launcher_warnings, model_error_texts
+from controller.model import names
+from controller.model.duration import format_time
+from controller.model.fields import Json, show
+from controller.model.names import Ref
+from controller.model.pods import Launcher
+from controller.model.quantity import UNIT
+from controller.model.server_configs import ServerConfig
+from controller.reporting.findings import fit_findings, model_errors, model_warnings
+from controller.reporting.models import Model, survey_models
+from controller.reporting.spares import survey_spares
+from controller.state.suspects import config_missing
+
+_MOST_MISSES = 10
+
+
+def models_report(inspector: Inspector) -> Json:
+    inspector.decide()
+    cluster, spares = inspector.cluster, spares_rows(inspector)
+    found, unknown = survey_models(cluster)
+    unknown = [each for each in unknown if inspector.shows(each.namespace)]
+    unsteered = sorted({x.key.config_ref for x in unknown if not cluster.is_steered(x.key)})
+    by_model = {Ref(each["namespace"], each["model"]): each for each in spares}
+    return {
+        "namespaces": [name for name in inspector.namespaces if name],
+        "models": [
+            _model(inspector, ref, found[ref], by_model.get(ref)) for ref in inspector.shown(found)
+        ],
+        "unknown": [{"namespace": x.namespace, "config": x.config} | _place(x) for x in unknown],
+        "warnings": [
+            *model_error_texts(inspector),
+            *(
+                f"config {inspector.title(*ref)} does not save what its launchers hold, as it has "
+                f"turned {names.STEER} off"
+                for ref in unsteered
+            ),
+            *launcher_warnings(inspector),
+        ],
+    }
+
+
+async def model_report(inspector: Inspector, name: str, warnings: list[str]) -> Json:
+    """Call the inspector's `decide` first."""
+    cluster, now, model = inspector.cluster, inspector.clock.now(), _find(inspector, name)
+    misses = await read_misses(inspector.client, model.namespace, model=name)
+    if isinstance(misses, str):
+        warnings, misses = [*warnings, f"its misses are not shown: {misses}"], []
+    spares = next(iter(spares_rows(inspector, [model.ref])), None)
+    findings = [*model_warnings(cluster, model)]
+    if model.config_ref in cluster.revisions:
+        peers = [each for each in inspector.models() if each.config_ref == model.config_ref]
+        findings += fit_findings(cluster, model.config_ref, peers)
+    else:
+        warnings = [*warnings, config_missing(model.config)]
+    return _model(inspector, model.ref, survey_models(cluster)[0][model.ref], spares) | {
+        "startsPerHour": round(inspector.term.context.allocator.stock.rate(model.ref, now), 2),
+        "waiting": [
+            each
+            for each in waiting_rows(inspector, now)
+            if (each["namespace"], each["serverConfig"]) == model.ref
+        ],
+        "misses": misses[:_MOST_MISSES],
+        "errors": [each.text for each in model_errors(cluster, model, now)],
+        "warnings": [*filter(None, warnings), *(each.text for each in findings)],
+    }
+
+
+def spares_rows(inspector: Inspector, only: list[Ref] | None = None) -> list[Json]:
+    """Call the inspector's `decide` first."""
+    models, allocator = inspector.cluster.inventory.server_configs, inspector.term.context.allocator
+    found = survey_spares(allocator, only or inspector.shown(models), inspector.clock.now())
+    return [
+        {
+            "namespace": ref.namespace,
+            "model": ref.name,
+            "wanted": each.wanted,
+            "held": each.held,
+            "declared": each.declared,
+            "whyMissing": each.why_missing,
+            "sleepMemoryBytes": (models[ref].preload.sleep_memory or 0) // UNIT or None,
+        }
+        for ref, each in found.items()
+    ]
+
+
+def _find(inspector: Inspector, name: str) -> ServerConfig:
+    found = [each for each in inspector.models() if each.name == name]
+    if len(found) > 1:
+        where = ", ".join(each.namespace for each in found)
+        raise BadInput(f"there is a model named {name} in {where}; choose one with -n")
+    if not found:
+        near = get_close_matches(name[:253], [each.name for each in inspector.models()], n=1)
+        hint = f'; did you mean "{near[0]}"?' if near else ""
+        where = ", ".join(inspector.namespaces) or "any namespace"
+        raise BadInput(f"there is no InferenceServerConfig named {show(name)} in {where}{hint}")
+    return found[0]
+
+
+def _model(inspector: Inspector, ref: Ref, model: Model, spares: Json | None) -> Json:
+    usage = inspector.cluster.history.usage.get(ref)
+    return {
+        "namespace": ref.namespace,
+        "name": ref.name,
+        "config": model.config,
+        "exists": model.exists,
+        "reachable": model.reachable,
+        "lastUsed": None if model.last_used is None else format_time(model.last_used),
+        "lastLoss": usage.loss if usage else None,
+        "crashLooping": bool(usage and usage.is_crash_looping(inspector.clock.now())),
+        "spares": spares,
+        "serving": [
+            _place(each) | {"gpus": each.binding.gpus, "awake": each.serving}
+            for each in model.serving
+            if each.binding
+        ],
+        "sleepers": [
+            _place(launcher)
+            | {
+                "gpus": instance.gpus,
+                "reachable": not obstacle,
+                "reason": obstacle,
+                "uses": instance.uses,
+                "lastUsed": format_time(instance.last_used),
+            }
+            for launcher, instance, obstacle in model.sleepers
+        ],
+    }
+
+
+def _place(launcher: Launcher) -> Json:
+    return {"node": launcher.node, "launcher": launcher.name}

@@ -1,0 +1,1 @@
+"""What `steer` adds to users' manifests."""

@@ -1,0 +1,39 @@
+"""An InferenceServerConfig as the binder hashes it, and as it gives it to a launcher."""
+
+from functools import lru_cache
+
+import msgspec
+from msgspec import Struct
+
+from controller.launcher import go_yaml
+from controller.model.preloads import ModelSpec
+from controller.model.server_configs import ServerConfig
+
+_MOST_BYTES = 16 * 1024
+
+
+class _Server(Struct, omit_defaults=True):
+    """The fields that FMA v0.6 knows. A binder that hashes more shows it at its first bind."""
+
+    port: int
+    options: str = ""
+    env_vars: dict[str, str] = {}
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+
+def model_spec(model: ServerConfig) -> ModelSpec | None:
+    """Returns None if it has no port, or is too large to go into a preloader's job."""
+    return _model_spec(model.name, model.digest, model.options, msgspec.json.encode(model.server))
+
+
+@lru_cache(maxsize=256)
+def _model_spec(name: str, digest: str, options: str, encoded: bytes) -> ModelSpec | None:
+    try:
+        server = msgspec.json.decode(encoded, type=_Server)
+    except msgspec.ValidationError:
+        return None
+    if len(encoded) > _MOST_BYTES:
+        return None
+    text = go_yaml.encode(msgspec.to_builtins(server))
+    return ModelSpec(name, digest, text, options, server.port, server.env_vars)

@@ -1,0 +1,112 @@
+"""Server-requesting Pods."""
+
+import re
+from sys import intern
+
+import msgspec
+from msgspec import Struct
+
+from controller.model import names, pod_wire
+from controller.model.duration import epoch
+from controller.model.names import Ref
+from controller.model.placements import Labels, Placement, placement_of
+
+_MOST_GPUS = 64
+_ASLEEP_LABEL = re.compile(rf'"({re.escape(names.ASLEEP_PREFIX)}[-\w.]+)"'.encode())
+
+
+class Requester(Struct, frozen=True, gc=False):
+    """A server-requesting Pod that is on a node and has not ended."""
+
+    namespace: str
+    node: str
+    name: str
+    uid: str
+    server_config: str
+    scheduled_at: float = 0.0
+    ready_since: float | None = None
+    gpus: tuple[str, ...] = ()
+    steered_by: tuple[str, ...] = ()
+    """The `asleep` labels that its affinity names."""
+    labels: Labels = ()
+    placement: Placement = Placement()
+    workload: str = ""
+    """Its controller as KIND/NAME, or else the Pod itself."""
+    opts_out: bool = False
+    error: str = ""
+    """What the binder has written on it."""
+
+    @property
+    def model(self) -> Ref:
+        return Ref(self.namespace, self.server_config)
+
+
+class InactiveRequester(Struct, frozen=True, gc=False):
+    """One that has no node yet, or is terminating. It makes no demand."""
+
+    pod: Requester
+    since: float
+    """When it was created, or else deleted."""
+    ending: bool = False
+    waiting: str = ""
+    """Why it is not scheduled, once someone has said so."""
+
+    @property
+    def namespace(self) -> str:
+        return self.pod.namespace
+
+
+class _BinderStatus(Struct):
+    errors: tuple[str, ...] | None = msgspec.field(default=None, name="Errors")
+
+
+def decode_requester(pod: pod_wire.Pod) -> Requester | InactiveRequester:
+    meta, notes = pod.metadata, pod.metadata.annotations
+    created = epoch(meta.creation_timestamp, 0.0)
+    listed = notes.accelerators.split(",", _MOST_GPUS)[:_MOST_GPUS]
+    gpus = tuple(intern(uuid[:80]) for uuid in listed if uuid)
+    steered_by = {intern(x.decode()) for x in _ASLEEP_LABEL.findall(bytes(pod.spec.affinity))}
+    requester = Requester(
+        intern(meta.namespace),
+        intern(pod.spec.node_name),
+        meta.name,
+        meta.uid,
+        intern(notes.server_config),
+        scheduled_at=pod.true_since("PodScheduled", created) or created,
+        ready_since=pod.true_since("Ready", created),
+        gpus=gpus,
+        steered_by=tuple(sorted(steered_by)),
+        labels=shared_labels(meta.labels),
+        placement=placement_of(pod, len(gpus)),
+        workload=intern(_workload(meta)),
+        opts_out=notes.steer.lower() == "false",
+        error=_binder_error(notes.binder_status),
+    )
+    if meta.deletion_timestamp:
+        deleted_at = meta.deletion_timestamp.timestamp() - meta.deletion_grace_period_seconds
+        return InactiveRequester(requester, deleted_at, ending=True)
+    if not requester.node:
+        return InactiveRequester(requester, created, waiting=pod.unschedulable or pod.waiting)
+    return requester
+
+
+def shared_labels(labels: dict[str, str]) -> Labels:
+    return tuple((intern(name), intern(value)) for name, value in labels.items())
+
+
+def _workload(meta: pod_wire.Metadata) -> str:
+    owner = next((each for each in meta.owner_references if each.controller), None)
+    if owner is None:
+        return f"Pod/{meta.name}"
+    suffix = "-" + meta.labels.get("pod-template-hash", "/")
+    if owner.kind == "ReplicaSet" and owner.name.endswith(suffix):
+        return f"Deployment/{owner.name.removesuffix(suffix)}"
+    return f"{owner.kind}/{owner.name}"
+
+
+def _binder_error(status: str) -> str:
+    try:
+        errors = msgspec.json.decode(status or "{}", type=_BinderStatus).errors
+    except (msgspec.DecodeError, RecursionError):
+        return ""
+    return "; ".join(errors or ())[:500]

@@ -1,0 +1,1 @@
+"""The program in a preloader Pod. It calls launchers, and never the API server."""

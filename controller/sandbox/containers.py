@@ -1,0 +1,66 @@
+"""Runs a preloader Pod's container as a process, with a stub for nvidia-smi."""
+
+import re
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from controller.sandbox.admin import Json
+from controller.sandbox.objects import OURS
+from controller.sandbox.processes import Process
+
+_NVIDIA_SMI = '#!/bin/sh\nprintf "%s\\n" $GIVEN_GPUS\n'
+
+
+def is_preloader(pod: Json) -> bool:
+    return OURS + "preloader" in pod["metadata"].get("labels", {})
+
+
+class Container:
+    def __init__(self, pod: Json, gpus: Sequence[str]) -> None:
+        self.restarts = 0
+        self._folder = tempfile.TemporaryDirectory(prefix="launcher-populator-")
+        folder, (spec,) = Path(self._folder.name), pod["spec"]["containers"]
+        self._message, self._log = folder / "termination-log", folder / "log"
+        self._message.touch()
+        (folder / "nvidia-smi").touch(0o755)
+        (folder / "nvidia-smi").write_text(_NVIDIA_SMI)
+        words = (
+            x.replace(spec["terminationMessagePath"], str(self._message)) for x in spec["command"]
+        )
+        # With -P, a folder named "controller" or "cache" in the current one cannot shadow ours.
+        self._command = [sys.executable, "-P", "-m", "controller", *list(words)[1:]]
+        self._environment = {each["name"]: _value(each, pod) for each in spec["env"]}
+        self._environment |= {"PATH": str(folder), "GIVEN_GPUS": " ".join(gpus)}
+        self._kill_at: float | None = None
+        self.process = Process(self._command, self._log, self._environment)
+
+    def restart(self) -> None:
+        self.restarts += 1
+        self.process = Process(self._command, self._log, self._environment)
+
+    def stop(self, grace_seconds: float) -> None:
+        """Call it until the process has exited."""
+        if self._kill_at is None:
+            self._kill_at = time.monotonic() + grace_seconds
+            self.process.signal(signal.SIGTERM)
+        elif time.monotonic() > self._kill_at:
+            self.process.kill()
+
+    def message(self) -> str:
+        return self._message.read_bytes()[-4096:].decode(errors="replace")
+
+    def remove(self) -> None:
+        self.process.kill()
+        self._folder.cleanup()
+
+
+def _value(variable: Json, pod: Json) -> str:
+    if "valueFrom" not in variable:
+        return str(variable.get("value", ""))
+    path = variable["valueFrom"]["fieldRef"]["fieldPath"]
+    (name,) = re.findall(r"^metadata\.annotations\['(.*)'\]$", path)
+    return str(pod["metadata"]["annotations"][name])

@@ -1,0 +1,123 @@
+"""Learns from the Pods' changes what no object keeps: each model's usage, and GPUs' order."""
+
+from collections.abc import Mapping
+
+from controller.launcher.hashing import config_hash
+from controller.launcher.model_specs import model_spec
+from controller.model.names import Ref
+from controller.model.pods import Launcher
+from controller.model.requesters import Requester
+from controller.model.server_configs import ServerConfig
+from controller.state.history import History
+from controller.state.inventory import Contents, Inventory
+from controller.state.occupancy import Occupancy
+from controller.state.revisions import Revision
+from controller.state.usage import Loss, Usage
+
+# A Pod this young was created while we watched, and so from the config as we have it.
+_JUST_CREATED_SECONDS = 10.0
+
+
+class Learning:
+    """It runs on a standby too. The leader's history overrides what that has learnt."""
+
+    def __init__(
+        self,
+        history: History,
+        inventory: Inventory,
+        occupancy: Occupancy,
+        revisions: Mapping[Ref, Revision],
+    ) -> None:
+        self._history, self._inventory = history, inventory
+        self._occupancy, self._revisions = occupancy, revisions
+
+    def model_changed(self, old: ServerConfig | None, new: ServerConfig | None) -> None:
+        history = self._history
+        if old and new is None:
+            history.usage.pop(old.ref, None)
+            history.preload_failures.pop(old.ref, None)
+        elif old and new and old.digest != new.digest and (usage := history.usage.get(new.ref)):
+            usage.failed_starts = 0
+            if usage.loss or self._inventory.holders(old.namespace, old.digest):
+                usage.loss = Loss.EDITED
+            history.touch()
+        elif new and old is None:
+            for node in self._occupancy.requesting_nodes().get(new.ref, ()):
+                for requester in self._occupancy.requesters_on(node):
+                    if requester.model == new.ref:
+                        self.requester_changed(requester, requester, 0.0)
+
+    def requester_changed(self, old: Requester | None, new: Requester, now: float) -> None:
+        if (usage := self._usage(new.model)) is None:
+            return
+        if old is None and new.ready_since is None:
+            usage.note_start(now)
+            revision = self._revisions.get(self._inventory.server_configs[new.model].config_ref)
+            if revision and revision.options.preloads:
+                self._history.touch()
+        if usage.placement != new.placement and new.placement.gpus:
+            usage.placement = new.placement
+            self._history.touch()
+        if usage.failed_starts and new.ready_since and not (old and old.ready_since):
+            usage.failed_starts = 0
+            self._history.touch()
+
+    def requester_left(self, requester: Requester, now: float) -> None:
+        """The binder deletes a requester whose instance has stopped."""
+        launchers = self._occupancy.launchers_on(requester.node)
+        bound = any(x.requester_uid == requester.uid and x.ready and x.live for x in launchers)
+        if bound and requester.ready_since is None and (usage := self._usage(requester.model)):
+            usage.note_failed_start(requester.scheduled_at, now)
+            self._history.touch()
+
+    def contents_changed(self, launcher: Launcher, before: Contents | None) -> None:
+        """Notes why models have lost a sleeper."""
+        after = self._inventory.contents.get(launcher.uid)
+        if before is None or (after and after.running is None):
+            return
+        revision, loss = self._revisions.get(launcher.key.config_ref), Loss.EVICTED
+        if after is None:
+            is_old = revision and revision.hash != launcher.template_hash
+            loss = Loss.ROLLOUT if is_old else Loss.LAUNCHER_DELETED
+        left = {each.id for each in after.running or ()} | {after.awake} if after else set()
+        for instance in (each for each in before.running or () if each.id not in left):
+            for model in self._inventory.models_of(launcher, instance):
+                if (usage := self._usage(model.ref)) and usage.loss is not loss:
+                    usage.loss = loss
+                    self._history.touch()
+
+    def bound(self, launcher: Launcher, *, is_new: bool, now: float) -> None:
+        """Checks what the binder computed against what we do."""
+        self._check_hash(launcher, is_new and now < launcher.created + _JUST_CREATED_SECONDS)
+        binding = launcher.binding
+        model = binding and self._inventory.server_configs.get(
+            Ref(launcher.namespace, binding.model)
+        )
+        if not (binding and model and model.options.split() == binding.options.split()):
+            return
+        if (spec := model_spec(model)) and (usage := self._usage(model.ref)):
+            agrees = spec.instance_id(binding.gpus) == binding.id
+            # One that is Ready may have been bound before an edit of its model.
+            if (agrees or not launcher.serving) and usage.unhashable != (
+                digest := "" if agrees else model.digest
+            ):
+                usage.unhashable = digest
+                self._history.touch()
+
+    def _check_hash(self, launcher: Launcher, is_just_created: bool) -> None:
+        config, history = launcher.key.config_ref, self._history
+        if not ((revision := self._revisions.get(config)) and revision.hash):
+            return
+        if launcher.config_hash == config_hash(revision.hash, launcher.node):
+            if history.foreign_hashes.pop(config, None):
+                history.touch()
+        elif is_just_created and not launcher.ready:
+            formers = (each.template_hash for each in history.former_templates.get(config, ()))
+            if all(launcher.config_hash != config_hash(each, launcher.node) for each in formers):
+                history.foreign_hashes[config] = revision.hash
+                history.touch()
+
+    def _usage(self, model: Ref) -> Usage | None:
+        if model not in self._inventory.server_configs:
+            return None
+        return self._history.usage.get(model) or self._history.usage.setdefault(model, Usage())

@@ -1,0 +1,57 @@
+"""What each model's starts have shown: how often, where, and whether they worked."""
+
+import math
+from enum import StrEnum
+
+from msgspec import Struct
+
+from controller.model.placements import Placement
+
+HALF_LIFE = 6 * 3600.0
+_LOOP_STARTS = 3
+_LOOP_SECONDS = 1800.0
+
+
+class Loss(StrEnum):
+    """How a model lost a sleeper."""
+
+    EVICTED = "evicted"
+    EDITED = "edited"
+    ROLLOUT = "rollout"
+    LAUNCHER_DELETED = "launcher_deleted"
+
+
+class Usage(Struct, omit_defaults=True):
+    starts: float = 0.0
+    """Each counts half for every half-life between it and the last one."""
+    last_start: float = 0.0
+    placement: Placement | None = None
+    """Of its last requester."""
+    loss: Loss | None = None
+    """The latest one."""
+    failed_starts: int = 0
+    """Requesters that ended one after another, each bound and none served."""
+    failed_at: float = 0.0
+    unhashable: str = ""
+    """A digest of the model for which the binder computed another instance ID than we do."""
+
+    def rate(self, now: float) -> float:
+        """Returns its starts an hour."""
+        return self._decayed(now) * math.log(2) / HALF_LIFE * 3600
+
+    def note_start(self, now: float) -> None:
+        self.starts, self.last_start = self._decayed(now) + 1, now
+
+    def note_failed_start(self, scheduled_at: float, now: float) -> None:
+        """Replicas that were waiting together count once, as after a scale-down."""
+        if now > self.failed_at + _LOOP_SECONDS:
+            self.failed_starts = 0
+        # The API's times are in whole seconds.
+        self.failed_starts += not self.failed_starts or scheduled_at >= self.failed_at - 1
+        self.failed_at = now
+
+    def is_crash_looping(self, now: float) -> bool:
+        return self.failed_starts >= _LOOP_STARTS and now < self.failed_at + _LOOP_SECONDS
+
+    def _decayed(self, now: float) -> float:
+        return self.starts * math.pow(2, min(self.last_start - now, 0) / HALF_LIFE)

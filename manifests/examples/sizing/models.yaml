@@ -1,0 +1,69 @@
+# Six models for `launcher-populator simulate`, with the trace beside this file.
+apiVersion: fma.llm-d.ai/v1alpha1
+kind: LauncherConfig
+metadata:
+  name: vllm
+spec:
+  maxInstances: 3
+  podTemplate:
+    spec:
+      containers:
+        - name: inference-server
+          image: fma-launcher:v0.6.4
+          resources:
+            requests: {memory: 4Gi}
+            limits: {memory: 64Gi}
+---
+apiVersion: fma.llm-d.ai/v1alpha1
+kind: InferenceServerConfig
+metadata:
+  name: chat
+  annotations: {populator.fma.llm-d.ai/sleep-memory: 16Gi}
+spec:
+  launcherConfigName: vllm
+  modelServerConfig: {port: 8005, options: --model chat}
+---
+apiVersion: fma.llm-d.ai/v1alpha1
+kind: InferenceServerConfig
+metadata:
+  name: code
+  annotations: {populator.fma.llm-d.ai/sleep-memory: 16Gi}
+spec:
+  launcherConfigName: vllm
+  modelServerConfig: {port: 8006, options: --model code}
+---
+apiVersion: fma.llm-d.ai/v1alpha1
+kind: InferenceServerConfig
+metadata:
+  name: search
+  annotations: {populator.fma.llm-d.ai/sleep-memory: 16Gi}
+spec:
+  launcherConfigName: vllm
+  modelServerConfig: {port: 8007, options: --model search}
+---
+apiVersion: fma.llm-d.ai/v1alpha1
+kind: InferenceServerConfig
+metadata:
+  name: summary
+  annotations: {populator.fma.llm-d.ai/sleep-memory: 16Gi}
+spec:
+  launcherConfigName: vllm
+  modelServerConfig: {port: 8008, options: --model summary}
+---
+apiVersion: fma.llm-d.ai/v1alpha1
+kind: InferenceServerConfig
+metadata:
+  name: vision
+  annotations: {populator.fma.llm-d.ai/sleep-memory: 16Gi}
+spec:
+  launcherConfigName: vllm
+  modelServerConfig: {port: 8009, options: --model vision}
+---
+apiVersion: fma.llm-d.ai/v1alpha1
+kind: InferenceServerConfig
+metadata:
+  name: speech
+  annotations: {populator.fma.llm-d.ai/sleep-memory: 16Gi}
+spec:
+  launcherConfigName: vllm
+  modelServerConfig: {port: 8010, options: --model speech}
