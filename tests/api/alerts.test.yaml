@@ -111,3 +111,30 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: FMA's Go populator runs in a namespace that we serve, and the two undo each other's work. Stop one.
+
+  - interval: 1m
+    input_series:
+      - {series: 'fma_populator_model_crash_looping{job="launcher-populator", model="chat"}', values: 1x40}
+      - {series: 'fma_populator_hash_mismatch{job="launcher-populator", lcfg_name="c"}', values: 0x2 1x38}
+      - {series: 'fma_populator_spares_missing{job="launcher-populator", lcfg_name="c", kind="declared"}', values: 2x40}
+      - {series: 'fma_populator_spares_missing{job="launcher-populator", lcfg_name="d", kind="learnt"}', values: 5x40}
+    alert_rule_test:
+      - {eval_time: 0m, alertname: LauncherModelCrashLooping, exp_alerts: []}
+      - {eval_time: 2m, alertname: LauncherHashMismatch, exp_alerts: []}
+      - {eval_time: 29m, alertname: LauncherSparesMissing, exp_alerts: []}
+      - eval_time: 2m
+        alertname: LauncherModelCrashLooping
+        exp_alerts:
+          - exp_labels: {severity: warning, model: chat}
+            exp_annotations: {summary: chat keeps failing to start. Run launcher-populator explain isc/chat.}
+      - eval_time: 5m
+        alertname: LauncherHashMismatch
+        exp_alerts:
+          - exp_labels: {severity: critical, lcfg_name: c}
+            exp_annotations:
+              summary: FMA's binder uses none of our c launchers, as it computes another hash. Check FMA's version.
+      - eval_time: 31m
+        alertname: LauncherSparesMissing
+        exp_alerts:
+          - exp_labels: {severity: info, lcfg_name: c}
+            exp_annotations: {summary: 2 declared spares of c are missing. Run launcher-populator status.}

@@ -9,26 +9,16 @@ import yaml
 from controller.cli.commands.run import ALL_FLAGS, run
 from controller.sandbox.objects import config, label, policy
 from scripts import render_install
-from tests.support.chart import CHART, helm, rendered, the
+from tests.support.chart import CHART, helm, install, rendered, the
 from tests.support.kai import gang_config, min_members, place
 from tests.support.replica import fetch
 from tests.support.waiting import eventually
 from tests.support.world import POLICY
 
 
-async def install(world, **values):
-    """Returns the objects, and a way to start a replica as its Pod would be started."""
-    items = await rendered(world.namespace, **values)
-    await world.apply_until_the_end(*items)
-    spec = the(items, "Deployment")["spec"]["template"]["spec"]
-    variables = {e["name"]: e.get("value", world.namespace) for e in spec["containers"][0]["env"]}
-    token = await world.token_for(spec["serviceAccountName"])
-    kubeconfig = world.plane.api.kubeconfig("chart", token=token)
-    return items, lambda: world.spawn(kubeconfig=kubeconfig, environment=variables)
-
-
 async def test_install_yaml_is_what_the_chart_renders():
-    assert (CHART.parent / "install.yaml").read_text() == await render_install.rendered()
+    for name, text in (await render_install.rendered()).items():
+        assert (CHART.parent / name).read_text() == text
 
 
 async def test_install_yaml_applies_and_its_pods_are_restricted_and_spread(bare_world):
@@ -104,6 +94,8 @@ async def test_the_charts_own_account_needs_every_permission_that_it_has_and_no_
     # A Pod is read only when its watch lags, which tests/api/test_faults.py brings about.
     # tests/api/test_bound_launchers.py has our budget patched and deleted.
     rare = {("get", "pods"), *((verb, "poddisruptionbudgets") for verb in ("patch", "delete"))}
+    # tests/api/test_preloading.py has a preloader's claim created.
+    rare.add(("create", "resourceclaims"))
     await eventually(lambda: {(c.verb, c.resource) for c in calls()} | rare, granted)
     # The API server takes a moment to learn of new roles, so the first lists may be refused.
     assert {call.verb for call in calls() if call.code == 403} <= {"list", "watch"}

@@ -20,8 +20,10 @@ async def test_the_demo_checks_each_step_keeps_running_if_asked_and_cleans_up(tm
             lambda: "KUBECONFIG=" in demo.log.read_text() or demo.exit_code, seconds=200
         )
         text = demo.log.read_text()
-        assert (text.count("   ok: "), "\x1b" in text) == (8, False), text
+        assert (text.count("   ok: "), "\x1b" in text) == (9, False), text
         assert "the binder counts a hot start" in text
+        assert "its very first start was hot" in text
+        assert "the preloaded model is hot" in text
         assert (text.count("1 Ready, 1 staged"), text.count("no cold start")) == (5, 1), text
         kubeconfig = Path(re.search(r"KUBECONFIG=(.*)", text)[1])
         async with connect(kubeconfig, "models") as admin:

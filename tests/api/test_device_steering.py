@@ -9,10 +9,9 @@ from controller.allocation.device_offers import selecting
 from controller.model.names import WRITER
 from controller.sandbox import objects
 from controller.sandbox.objects import GPU_DRIVER, annotation, gpu_uuid
-from tests.api.test_chart import install
 from tests.api.test_hot_starts import STEER, binder, visit
 from tests.api.test_sandbox import leave, serve
-from tests.support.chart import the
+from tests.support.chart import install, the
 from tests.support.proxy import refuse
 from tests.support.waiting import eventually
 

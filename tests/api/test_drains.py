@@ -211,14 +211,25 @@ async def test_allow_scale_down_marks_old_and_new_launchers_and_replaces_none(wo
     await eventually(world.ready, {"n1": 3})
     await eventually(marked, await world.names())
     assert len(set(map(tuple, (await hashes(world)).values()))) == 1
+
+    # The autoscaler would take one that serves for a DaemonSet's, and disregard its budget.
+    serving, everyone = min(warm), await world.names()
+    await world.bind(serving, await world.request("r1"))
+    awake = {"metadata": {"labels": {"dual-pods.llm-d.ai/sleeping": "false"}}}
+    await world.admin.patch("Pod", serving, awake)
+    await eventually(marked, everyone - {serving})
+    await world.bind(serving, None)
+    await eventually(marked, everyone)
     assert deleted(world) == []
 
 
 # The owner flag
 
+UNSTEERED = with_options(config("vllm"), steer="false")
+
 
 async def test_a_new_launcher_has_a_controller_and_still_the_binders_hash(world):
-    (name,) = await world.warm_pool(1)
+    (name,) = await world.warm_pool(1, config=UNSTEERED)
     assert await owner_flags(world) == {name: [True]}
     assert world.calls("patch") == []
     theirs = launcher_for(await world.admin.get(CONFIG, "vllm"), "n1")
@@ -227,7 +238,9 @@ async def test_a_new_launcher_has_a_controller_and_still_the_binders_hash(world)
 
 
 async def test_the_flag_is_flipped_once_on_existing_launchers_and_no_owner_is_put_back(world):
-    orphan, serving, idle = sorted(await world.warm_pool(3, controller_owner=False))
+    orphan, serving, idle = sorted(
+        await world.warm_pool(3, config=UNSTEERED, controller_owner=False)
+    )
     assert await owner_flags(world) == {name: [False] for name in (orphan, serving, idle)}
     await world.bind(serving, await world.request("r1"))
     await world.admin.patch("Pod", orphan, {"metadata": {"ownerReferences": None}})

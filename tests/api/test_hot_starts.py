@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from controller.cli.demo.command import launcher_for
-from controller.model.names import INVENTORY, WARM, asleep_label, is_steering_label
+from controller.model.names import INVENTORY, NEXT_PREFIX, WARM, asleep_label, is_steering_label
 from controller.sandbox import objects
 from controller.sandbox.admin import connect
 from controller.sandbox.binder import Binder
@@ -16,7 +16,7 @@ from tests.api.test_sandbox import leave, serve
 from tests.support.proxy import first_do
 from tests.support.waiting import eventually
 
-STEER = {"steer": "true"}
+OPTED_OUT = {"steer": "false"}
 LONG = "long." * 50 + "abc"
 PORTS = {"a": 8001, "b": 8002, "c": 8003, LONG: 8004}
 STARTS = "fma_populator_starts_total"
@@ -36,17 +36,21 @@ async def binder(world):
         yield binder
 
 
-async def steered_pool(world, launchers=1, nodes=("n1",), annotations=STEER, **settings):
+async def steered_pool(world, launchers=1, nodes=("n1",), annotations=None, **settings):
     config = objects.config("vllm", annotations=annotations)
     return sorted(await world.warm_pool(launchers, nodes, config=config, **settings))
 
 
 async def labelled(world, launcher, *models, warm=True):
-    async def labels():
-        pod = await world.admin.get("Pod", launcher)
-        return set(filter(is_steering_label, pod["metadata"]["labels"]))
+    """`warm` is whether any launcher on its node has that label. `next` is tested elsewhere."""
 
-    await eventually(labels, {*map(asleep_label, models), *[WARM] * warm})
+    async def labels():
+        own = (await world.admin.get("Pod", launcher))["metadata"]["labels"]
+        others = await world.admin.items("Pod", f"{WARM},{FMA}node-name={own[FMA + 'node-name']}")
+        steering = {x for x in own if is_steering_label(x) and not x.startswith(NEXT_PREFIX)}
+        return steering - {WARM}, len(others)
+
+    await eventually(labels, ({*map(asleep_label, models)}, int(warm)))
 
 
 async def visit(world, binder, name, model, **options):
@@ -97,15 +101,15 @@ async def test_labels_follow_binds_evictions_edits_a_restart_and_opting_out(worl
     await world.settle()
     await labelled(world, launcher, "c")
 
-    await world.apply(objects.config("vllm"))
+    await world.apply(objects.config("vllm", annotations=OPTED_OUT))
     await labelled(world, launcher, warm=False)
     assert await inventory(world, launcher) is None
     assert {call.code for call in world.calls("patch")} <= {200, 409}
     assert await world.names() == {launcher}
 
 
-async def test_without_opting_in_starts_are_counted_and_nothing_is_patched(world, binder):
-    await steered_pool(world, annotations=None)
+async def test_after_opting_out_starts_are_counted_and_nothing_is_patched(world, binder):
+    await steered_pool(world, annotations=OPTED_OUT)
     for name in ("r1", "r2"):
         await visit(world, binder, name, "a")
         await eventually(lambda: world.metric("fma_populator_sleepers"), 1)
@@ -130,7 +134,7 @@ async def test_the_scheduler_follows_the_labels_through_a_failover(world, binder
     nodes = [f"n{number}" for number in range(6)]
     await world.add_nodes(*nodes, "no-launcher", resources={GPU: 1})
     await world.admin.patch("Node", "no-launcher", {"metadata": {"labels": {"bare": "true"}}})
-    await world.apply(objects.config("vllm", annotations=STEER))
+    await world.apply(objects.config("vllm"))
     await world.set_count(1, expressions=[{"key": "bare", "operator": "DoesNotExist"}])
     leader = world.spawn()
     await eventually(world.ready, dict.fromkeys(nodes, 1))
@@ -153,10 +157,10 @@ async def test_the_scheduler_follows_the_labels_through_a_failover(world, binder
 
 async def test_a_bind_wins_the_race_with_our_patch(world):
     proxy = await world.proxy()
-    (launcher,) = await steered_pool(world, annotations=None, kubeconfig=proxy.kubeconfig)
+    (launcher,) = await steered_pool(world, annotations=OPTED_OUT, kubeconfig=proxy.kubeconfig)
     requester = await world.request("r1")
     proxy.inject(first_do(lambda _: world.bind(launcher, requester)), "patch", "pods")
-    await world.apply(objects.config("vllm", annotations=STEER))
+    await world.apply(objects.config("vllm"))
     await world.settle()
     assert [call.code for call in world.calls("patch")] == [409]
     assert annotation(await world.admin.get("Pod", launcher), "requester").endswith(" r1")
@@ -195,7 +199,7 @@ async def test_bad_input_makes_only_that_launchers_contents_unknown(world, binde
 async def test_keep_alive_holds_a_sleeper_and_a_launcher_that_leaves_loses_its_labels(
     world, binder
 ):
-    await steered_pool(world, annotations=STEER | {"keep-alive": "10m"})
+    await steered_pool(world, annotations={"keep-alive": "10m"})
     await world.set_count(0)
     await eventually(world.names, set())
     start = await serve(world, binder, "r1", "a")

@@ -12,7 +12,7 @@ from controller.allocation.reasons import DeleteReason
 from controller.reporting.requesters import StrandedBy
 from controller.reporting.starts import Miss, Path
 from controller.sandbox.binaries import install, program
-from controller.sandbox.objects import config, policy
+from controller.sandbox.objects import config, policy, server_config
 from controller.sandbox.processes import Process, free_port
 from tests.support.chart import CHART, rendered, the
 from tests.support.reference import ROOT
@@ -58,7 +58,7 @@ async def test_every_query_has_data_and_two_replicas_count_once(world, programs,
     assert endpoint["port"] == the(items, "Service")["spec"]["ports"][0]["name"]
 
     await world.add_nodes("n1", "n2")
-    await world.apply(config("vllm"), policy("bad", {"other": -1}))
+    await world.apply(config("vllm"), policy("bad", {"other": -1}), server_config("chat", "vllm"))
     await world.set_count(3)
     replicas = [world.spawn(user=user) for user in ("populator", "populator-b")]
     await eventually(world.ready, {"n1": 3, "n2": 3})

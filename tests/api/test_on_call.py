@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 
 from controller.model.annotations import MEMORY
 from controller.model.duration import format_time
@@ -258,13 +259,14 @@ async def test_status_warns_of_steering_that_cannot_work_and_of_bad_node_annotat
     await world.request("plain")
     await eventually(lambda: world.admin.items("ConfigMap"))
     text = await warnings(world)
-    assert "none of its requesters carries the affinity" in text
+    assert "is not steered to its model's sleepers" in text
     assert "DeviceClass broken is left alone" in text
     assert f"node n1: metadata.annotations[{OURS}idle-memory-budget]" in text
     steered = gpu_requester("steered", "chat", steered=True)
     steered["spec"]["nodeName"] = "n1"
     await world.apply(steered)
-    assert "affinity" not in await warnings(world)
+    await world.admin.delete("Pod", "plain")
+    await eventually(partial(says, world, "is not steered", "status"), False)
 
 
 async def test_sleepers_are_shown_and_counted_before_a_promotion(world):

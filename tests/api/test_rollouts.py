@@ -132,13 +132,13 @@ async def test_a_promotion_serves_every_node_at_once_with_no_new_pod(world):
         assert {event["involvedObject"]["name"] for event in events} == {"vllm"}
 
 
-async def test_a_key_stages_as_many_as_it_wants_idle_and_they_are_neither_ready_nor_surplus(
+async def test_a_key_stages_as_many_as_it_wants_and_they_are_neither_ready_nor_surplus(
     our_world,
 ):
     world = our_world
     old = await world.warm_pool(3)
     await world.bind(min(old), await world.request("r1"))
-    staged = await stage(world, 2)
+    staged = await stage(world, 3)
     await world.after(3600)
     await world.restart()
     assert await world.names() == old | staged
@@ -451,8 +451,8 @@ async def test_staged_launchers_get_no_steering_label_until_they_are_promoted(wo
     async def warm():
         return {name_of(pod) for pod in await world.admin.items("Pod", f"{OURS}warm=true")}
 
-    old = await world.warm_pool(2, config=live_config(steer="true"))
-    staged = await stage(world, 2, next_config(steer="true"))
+    old = await world.warm_pool(1, config=live_config(steer="true"))
+    staged = await stage(world, 1, next_config(steer="true"))
     await eventually(warm, old)
     await world.after(60)
     assert await warm() == old

@@ -6,7 +6,6 @@ from controller.sandbox.objects import config, resource_slice
 from tests.support.commands import report
 from tests.support.proxy import refuse
 from tests.support.waiting import eventually
-from tests.support.world import CONFIG
 
 PER_GPU = {"annotations": {"count-per": "accelerator.fma.llm-d.ai/gpu"}}
 
@@ -39,13 +38,3 @@ async def test_without_permission_to_read_slices_only_allocatable_counts(world):
     await eventually(world.ready, {"both": 2})
     assert proxy.seen("list", "resourceslices")
     assert (await world.errors(), world.controller.problems()) == ("", [])
-
-
-async def test_a_template_with_resource_claims_earns_the_claim_warning(our_world):
-    world = our_world
-    claims = [{"name": "gpu", "resourceClaimTemplateName": "one-gpu"}]
-    await world.apply(config("vllm", resourceClaims=claims))
-    await world.start()
-    status = await world.status(CONFIG, "vllm")
-    assert "resourceClaims" in " | ".join(status.get("warnings", ()))
-    assert "errors" not in status

@@ -1,38 +1,29 @@
 """What `steer` prints, through kubectl and kustomize, and what `models` then shows."""
 
 import json
+import re
+import sys
 from functools import partial
+from pathlib import Path
 
-import pytest
 import yaml
-from click.testing import CliRunner
 
+from controller.allocation.device_offers import selecting
 from controller.cli.demo.command import launcher_for
-from controller.cli.main import main
 from controller.sandbox import objects
 from controller.sandbox.admin import connect
 from controller.sandbox.binder import Binder
+from scripts import render_install
+from tests.support.chart import CHART
 from tests.support.commands import report
 from tests.support.launchers import binder_running, give_a_sleeper
+from tests.support.steering import steer, workload
 from tests.support.waiting import eventually
+from tests.support.world import run_program
 
 LONG = "a" * 45 + "." + "b" * 207
 ODD = "1e3"
 APPLY = ("apply", "--server-side", "--field-manager=steer", "--force-conflicts", "-f", "-")
-
-
-def steer(*arguments):
-    result = CliRunner().invoke(main, ["steer", *arguments])
-    assert result.exit_code == 0, result.output
-    return result.stdout
-
-
-def workload(name, model, kind="Deployment"):
-    pod, labels = objects.gpu_requester(name, model), {"app": name}
-    metadata = {"labels": labels, "annotations": pod["metadata"]["annotations"]}
-    template = {"metadata": metadata, "spec": pod["spec"]}
-    spec = {"replicas": 0, "selector": {"matchLabels": labels}, "template": template}
-    return {"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
 
 
 async def kubectl(world, *arguments, **extras):
@@ -60,7 +51,15 @@ async def test_kubectl_patch_and_kustomize_take_what_it_prints(world, tmp_path):
     patched = await template_of(world, f"deployment/{ODD}")
     assert patched["spec"]["affinity"] == objects.steering_affinity(ODD)
 
-    words = (ODD, f"{LONG}=replicaset/a.b", "--dra", "--gpus=2", "-n", world.namespace)
+    words = (
+        ODD,
+        f"{LONG}=replicaset/a.b",
+        "--dra",
+        "--gpus=2",
+        "--container=inference-server",
+        "-n",
+        world.namespace,
+    )
     (tmp_path / "steer").mkdir()
     (tmp_path / "steer/kustomization.yaml").write_text(steer(*words, "-o", "kustomize"))
     (tmp_path / "dra.yaml").write_text(steer(*words, "-o", "resources"))
@@ -91,17 +90,17 @@ async def test_dra_leads_a_returning_model_to_its_gpu_and_survives_a_new_apply(w
     await world.apply_until_the_end(objects.device_class())
     await world.apply(objects.config("vllm", annotations={"steer": "true"}))
     await world.apply(objects.server_config(LONG, "vllm"), objects.server_config(ODD, "vllm", 8006))
-    await world.apply(workload("long", LONG), workload(ODD, ODD))
+    manifests = "\n---\n".join(map(json.dumps, (workload("long", LONG), workload(ODD, ODD))))
+    await kubectl(world, "apply", "-f", "-", stdin=manifests)
     await world.set_count(1)
-    words = (f"{LONG}=Deployment/long", ODD, "--dra", "-n", world.namespace)
-    resources = steer(*words, "-o", "resources")
+    resources = steer("-f", "-", "--dra", "-n", world.namespace, stdin=manifests)
 
     async def selectors():
         classes = await world.admin.items("DeviceClass")
         return {objects.name_of(each): each["spec"].get("selectors") for each in classes}
 
     try:
-        await kubectl(world, *APPLY, stdin=steer(*words))
+        await kubectl(world, "apply", "-f", "-", stdin=resources)
         await world.start(steer_devices=True)
         await eventually(world.ready, {"n1": 1, "n2": 1})
         template = await template_of(world, "deployment/long")
@@ -125,8 +124,8 @@ async def test_dra_leads_a_returning_model_to_its_gpu_and_survives_a_new_apply(w
             await eventually(claims, 0)
             await world.stop()
             written = await selectors()
-            for apply in (APPLY, ("apply", "-f", "-"), ("apply", "-f", "-")):
-                await kubectl(world, *apply, stdin=resources)
+            for _ in range(2):
+                await kubectl(world, "apply", "-f", "-", stdin=resources)
                 assert await selectors() == written
             second = await serve(world, binder, template, "second")
             (claim,) = await world.admin.items("ResourceClaim")
@@ -136,20 +135,76 @@ async def test_dra_leads_a_returning_model_to_its_gpu_and_survives_a_new_apply(w
         await world.kubectl("delete", "-f", "-", stdin=resources)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        (["Chat\n- x"], "not the name of an InferenceServerConfig"),
-        (["chat=Pod/x"], "is not KIND/NAME"),
-        (["chat", "code=Deployment/chat"], "given for both chat and code"),
-        (["chat", "--dra"], "--dra needs the models' namespace"),
-        (["chat", "-o", "resources"], "needs --dra"),
-        (["chat", "--gpus=0"], "--gpus"),
-    ],
-)
-def test_steer_names_bad_input(arguments, words):
-    result = CliRunner().invoke(main, ["steer", *arguments])
-    assert (result.exit_code, result.stdout, words in result.stderr) == (2, "", True)
+async def test_a_patch_cannot_take_over_a_workload_through_an_apply(world):
+    manifest = json.dumps(workload("chat", "chat"))
+    await kubectl(world, "apply", "-f", "-", stdin=manifest)
+    assert (await world.kubectl(*APPLY, stdin=steer("chat"))).returncode == 1
+    for text in (steer("-f", "-", stdin=manifest), manifest) * 2:
+        await kubectl(world, "apply", "-f", "-", stdin=text)
+        assert ("affinity" in (await template_of(world, "deployment/chat"))["spec"]) == (
+            text != manifest
+        )
+
+
+async def test_the_changelogs_repair_frees_a_workload_that_an_apply_took_over(world):
+    manifest = json.dumps(workload("chat", "chat"))
+    await kubectl(world, "apply", "-f", "-", stdin=manifest)
+    # What release 0.2.0 printed, cut short.
+    server = {"name": "inference-server", "resources": {"claims": [{"name": "gpu"}]}}
+    claims = [{"name": "gpu", "resourceClaimTemplateName": "chat"}]
+    patch = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "chat"}}
+    patch["spec"] = {"template": {"spec": {"containers": [server], "resourceClaims": claims}}}
+    await kubectl(world, *APPLY, stdin=json.dumps(patch))
+    await kubectl(world, "apply", "-f", "-", stdin=manifest)
+    (damaged,) = (await template_of(world, "deployment/chat"))["spec"]["containers"]
+    assert damaged["resources"].keys() >= {"claims", "limits"}
+
+    steered = steer("-f", "-", "--dra", "-n", world.namespace, stdin=manifest)
+    await kubectl(world, "replace", "--save-config", "-f", "-", stdin=manifest)
+    try:
+        for _ in range(2):
+            await kubectl(world, "apply", "-f", "-", stdin=steered)
+        pod = (await template_of(world, "deployment/chat"))["spec"]
+        assert len(pod["resourceClaims"]) == 1 and objects.GPU not in str(pod["containers"])
+    finally:
+        await world.kubectl("delete", "-f", "-", stdin=steered)
+
+
+async def test_helm_takes_it_as_a_post_renderer(tmp_path):
+    page = (CHART.parents[1] / "docs/hot-starts.md").read_text()
+    (plugin,) = re.findall(r"```yaml\n(# steer/plugin.yaml.*?)```", page, re.DOTALL)
+    files = {
+        "plugins/steer/plugin.yaml": plugin,
+        "chart/Chart.yaml": "{apiVersion: v2, name: models, version: 1.0.0}",
+        "chart/templates/chat.yaml": yaml.safe_dump(workload("chat", "chat")),
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    variables = f"HELM_PLUGINS={tmp_path}/plugins", f"PATH={Path(sys.executable).parent}"
+    arguments = "template", tmp_path / "chart", "--post-renderer=steer"
+    result = await run_program("env", *variables, await render_install.helm(), *arguments)
+    assert result.returncode == 0, result.stderr
+    affinity = yaml.safe_load(result.stdout)["spec"]["template"]["spec"]["affinity"]
+    assert affinity == objects.steering_affinity("chat")
+
+
+async def test_a_steered_claim_schedules_whatever_attributes_the_driver_publishes(world):
+    await world.add_nodes("n1")
+    devices = objects.resource_slice("n1", 1)
+    del devices["spec"]["devices"][0]["attributes"]
+    any_device = objects.device_class()
+    any_device["spec"]["selectors"] = [{"cel": {"expression": "device.driver == 'gpu.nvidia.com'"}}]
+    pod = json.dumps(objects.gpu_requester("p", "chat"))
+    *needed, pod = yaml.safe_load_all(steer("-f", "-", "--dra", "-n", world.namespace, stdin=pod))
+    needed[1]["spec"]["selectors"] = [{"cel": {"expression": selecting(["GPU-1"])}}]
+    await world.apply_until_the_end(devices, any_device, *needed)
+    await world.admin.create(pod)
+
+    async def node():
+        return (await world.admin.get("Pod", "p"))["spec"].get("nodeName")
+
+    await eventually(node, "n1")
 
 
 async def test_models_shows_sleepers_their_reach_and_unknown_contents(world):

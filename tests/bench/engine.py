@@ -20,7 +20,10 @@ from controller.model import names
 from controller.model.annotations import Amount
 from controller.model.pods import Models
 from controller.planning.actions import Create, Delete
+from controller.simulation.loads import Arrival
+from controller.simulation.run import Simulation
 from tests.bench import report
+from tests.support.scenarios import BEGAN, scenario
 from tests.unit import builders
 from tests.unit.builders import NOW
 from tests.unit.pool import STEERED, Pool
@@ -69,9 +72,9 @@ def start(fleet, nodes):
     """As after a restart: the pool is whole."""
     for number in range(nodes):
         fleet.add_node(number)
-        for config, _ in product(CONFIGS, range(PER_KEY)):
-            node = intern(f"n{number}")
-            fleet.add_launcher(node, config, models=Models.NONE, steering_labels=(names.WARM,))
+        for rank, (config, _) in enumerate(product(CONFIGS, range(PER_KEY))):
+            node, labels = intern(f"n{number}"), () if rank else (names.WARM,)
+            fleet.add_launcher(node, config, models=Models.NONE, steering_labels=labels)
     fleet.start()
     assert not fleet.done[Create] + fleet.done[Delete]
 
@@ -80,7 +83,7 @@ def unbind(fleet, node):
     launcher = min(each.name for each in fleet.cluster.launchers(names.Key("ns", node, "c1")))
     serve(fleet, launcher, "m")
     seconds = fleet.seconds_for(fleet.unbind, launcher)
-    assert len(fleet.launchers[launcher].steering_labels) == 2, "the sleeper was not advertised"
+    assert names.asleep_label("m") in fleet.launchers[launcher].steering_labels
     return seconds
 
 
@@ -98,27 +101,41 @@ def step(fleet, booting):
     return seconds
 
 
+def timed_steps(engine):
+    """Returns a list, to which each later step adds its CPU seconds."""
+    untimed, seconds = engine.step, []
+
+    def timed(*arguments):
+        started = time.process_time()
+        outcome = untimed(*arguments)
+        seconds.append(time.process_time() - started)
+        return outcome
+
+    engine.step = timed
+    return seconds
+
+
+def declared(order, nodes=5000, models=1000):
+    """A simulated fleet fills, and is given a spare of each model."""
+    world = Simulation(scenario(nodes, 2, models, spares=1, gpu_order=order), BEGAN)
+    steps = timed_steps(world.engine)
+    world.play([Arrival(BEGAN + 7200, names.Ref("ns", "m0"), 1)])
+    held = sum(map(bool, world.engine.term.context.allocator.stock.held.values()))
+    return f"`{order}`: {held} of {models} have a spare; longest step {max(steps) * 1000:.0f} ms"
+
+
 def crowded(scale, budget):
     """Returns the CPU seconds and the longest step for 20 totals, on nodes with little room."""
-    pool, longest = Pool(idle_memory_budget=budget), 0.0
+    pool = Pool(idle_memory_budget=budget)
     for number in range(300 * scale):
         pool.set_node(f"n{number}", resources={"memory": "32Gi"})
     for name in (f"c{number}" for number in range(20)):
         total = {"total": str(4 * scale)}
         pool.put(sized(name, 4), builders.policy(name, {name: 8}, annotations=total))
-    untimed = pool.engine.step
-
-    def timed(*arguments):
-        nonlocal longest
-        started = time.process_time()
-        outcome = untimed(*arguments)
-        longest = max(longest, time.process_time() - started)
-        return outcome
-
-    pool.engine.step, started = timed, time.process_time()
+    steps, started = timed_steps(pool.engine), time.process_time()
     pool.start()
     assert len(pool.launchers) == 80 * scale
-    return time.process_time() - started, longest
+    return time.process_time() - started, max(steps)
 
 
 def crowded_table():
@@ -169,6 +186,7 @@ def main():
         runs = list(pool.map(measure, sizes * arguments.rounds))
     print(report.growth_table(ROWS, [[x for x in runs if x["nodes"] == size] for size in sizes]))
     print(f"\n{crowded_table()}")
+    print("\n5,000 nodes, with 1,000 declared models:", *map(declared, ("lowest", "dra")), sep="\n")
 
 
 if __name__ == "__main__":

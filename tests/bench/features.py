@@ -1,4 +1,4 @@
-"""Turns on steering, a total, ResourceSlices and a staged rollout in a filled fleet."""
+"""Turns on a total, ResourceSlices and a staged rollout in a filled fleet."""
 
 import asyncio
 from functools import partial
@@ -9,13 +9,14 @@ from controller.sandbox.admin import concurrently
 from controller.sandbox.kubelet import started_status
 from tests.bench import fleet
 from tests.bench.arrivals import PATH, arrivals, start_launchers
+from tests.support.waiting import eventually
 
 STAGED, TOTALLED = 2, 3
 """The numbers of two configs."""
 
 
-async def turn_on(admin, nodes, launchers):
-    """Returns the number of staged Pods, once all are made and a steering label is on the rest."""
+async def turn_on(admin, nodes):
+    """Returns the number of staged Pods, once all are made and each node is labelled as warm."""
     slices = (objects.resource_slice(fleet.node_name(number), 8) for number in range(nodes))
     await concurrently(partial(admin.create, each) for each in slices)
     pools = [f"pool-{pool}" for pool in fleet.pools_of(TOTALLED)]
@@ -25,12 +26,12 @@ async def turn_on(admin, nodes, launchers):
     # The replacements of earlier steps have no status yet.
     await start_launchers(admin, "status.phase=Pending")
     staged = await _stage(admin, nodes)
-    async with arrivals(admin, f"{objects.LAUNCHERS},{names.WARM}") as labelled:
-        for number in range(fleet.CONFIGS):
-            steered = {"metadata": {"annotations": {names.STEER: "true"}}}
-            await admin.patch("LauncherConfig", f"config-{number}", steered)
-        for _ in range(launchers):
-            await labelled.next()
+
+    async def warm_nodes():
+        await asyncio.sleep(1)
+        return len(await admin.items("Pod", f"{objects.LAUNCHERS},{names.WARM}"))
+
+    await eventually(warm_nodes, nodes, seconds=300)
     await asyncio.sleep(6)
     return staged
 

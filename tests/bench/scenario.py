@@ -328,8 +328,7 @@ class Scenario:
         await self.subject.terminate()
         flags = "--steer-devices=true --idle-memory-budget=90% --min-ready=0s"
         self.subject = Subject(f"{self.command} {flags}", self.plane)
-        launchers = self.pods - fleet.unrelated_pods(self.nodes)
-        staged = await features.turn_on(self.admin, self.nodes, launchers)
+        staged = await features.turn_on(self.admin, self.nodes)
         self.subject.check()
         peak, stall = self.subject.mebibytes("VmHWM"), await self.subject.metric(STALL)
         # A new leader must allocate the whole fleet.

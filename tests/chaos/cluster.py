@@ -17,7 +17,7 @@ from tests.support.reference import install_apis
 from tests.support.waiting import background, eventually
 from tests.support.webhook import Webhook
 
-NAMESPACE, HEALTHY, TIGHT = "chaos", "healthy", "tight"
+NAMESPACE, HEALTHY, TIGHT, PRELOADED = "chaos", "healthy", "tight", "preloaded"
 
 
 class Cluster:
@@ -31,6 +31,9 @@ class Cluster:
         self.histories = self.history, self.healthy_history = History(admin), History(self.healthy)
         self.tight = admin.within(TIGHT)
         self.tight_history = History(self.tight)
+        self.preloaded, self.kubelet = admin.within(PRELOADED), None
+        self.preloaded_binders = []
+        """A restore of etcd begins a new one."""
         self.truce = Truce()
         self.spells = []
         """From when to when the webhook of one namespace was the only trouble."""
@@ -49,7 +52,7 @@ class Cluster:
         cluster = cls(plane, admin, binder)
         await install_apis(admin)
         await admin.create_namespace()
-        for each in (cluster.healthy, cluster.tight):
+        for each in (cluster.healthy, cluster.tight, cluster.preloaded):
             await each.create_namespace()
         for item in await rendered(TIGHT):
             if item["kind"].startswith("Validating"):
@@ -75,6 +78,10 @@ class Cluster:
             await self._watchers.enter_async_context(background(history.run()))
         await eventually(lambda: all(history.started for history in histories))
         binders = (Binder(self._binder.within(each), launcher_for) for each in (NAMESPACE, TIGHT))
-        for actor in (Kubelet(self.admin.within(""), 0.3), *binders):
+        self.kubelet = Kubelet(self.admin.within(""), 0.3)
+        loading = Binder(self._binder.within(PRELOADED), launcher_for, serves_http=True)
+        loading.load_seconds = 1
+        self.preloaded_binders.append(loading)
+        for actor in (self.kubelet, loading, *binders):
             await self._watchers.enter_async_context(background(actor.run()))
         await self.api.start()

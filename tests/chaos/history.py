@@ -120,7 +120,7 @@ _SLIM = {
     "LauncherPopulationPolicy": lambda item: item["spec"] | {"per": _option(item, "count-per")},
     "LauncherConfig": lambda item: {
         "image": item["spec"]["podTemplate"]["spec"]["containers"][0]["image"],
-        "steer": _option(item, "steer") == "true",
+        "steer": _option(item, "steer") != "false",
         "next for": _option(item, "next-for"),
     },
     "Lease": lambda item: {"holder": item["spec"].get("holderIdentity")},

@@ -187,15 +187,20 @@ def untrue_labels(state, changes):
             loaded[change.name].add(change.new.instance)
     pods = [pod for pod in state["Pod"].values() if pod.live]
     warm, asleep = STEERING
-    problems = []
-    for pod in (pod for pod in pods if pod.config and not pod.bound):
-        required = allowed = set()
-        if state["LauncherConfig"][pod.config]["steer"]:
+    idle = [pod for pod in pods if pod.config and not pod.bound]
+    steered = [pod for pod in idle if state["LauncherConfig"][pod.config]["steer"]]
+    problems = [
+        f"{node} has {count} idle launchers with the warm label"
+        for node in sorted({pod.node for pod in steered})
+        if (count := sum(warm in pod.steering for pod in steered if pod.node == node)) != 1
+    ]
+    for pod in idle:
+        allowed = set()
+        if pod in steered:
             busy = {gpu for other in pods if other.node == pod.node for gpu in other.gpus}
             held = _held(loaded[pod.name], pod.signature)
-            required = {warm}
-            allowed = required | {asleep + each.model for each in held if not each.gpus & busy}
-        if not required <= pod.steering <= allowed:
+            allowed = {warm} | {asleep + each.model for each in held if not each.gpus & busy}
+        if not pod.steering <= allowed:
             has, may = sorted(pod.steering), sorted(allowed)
             problems.append(f"{pod.name} has the labels {has}, and those true of it are {may}")
     return problems

@@ -15,11 +15,12 @@ import anyio
 from controller.cli.demo.command import launcher_for
 from controller.sandbox.objects import annotation
 from tests.chaos import judge, tight
-from tests.chaos.cluster import HEALTHY, NAMESPACE, TIGHT, Cluster
+from tests.chaos.cluster import HEALTHY, NAMESPACE, PRELOADED, TIGHT, Cluster
 from tests.chaos.deletions import Graces, judge_deletions
 from tests.chaos.faults import Faults
 from tests.chaos.mishaps import Mishaps
 from tests.chaos.operations import Operations
+from tests.chaos.preloads import Preloads
 from tests.support import audit
 from tests.support.proxy import strip_preconditions
 from tests.support.replica import SHORT_LEASE, Replica
@@ -28,7 +29,9 @@ from tests.support.waiting import background, eventually
 GRACES = Graces(node=3, policy=3, suspect=20)
 # Short timers, so that minutes of chaos cross each of them many times.
 FLAGS = (
-    f"--namespace={NAMESPACE},{HEALTHY},{TIGHT}",
+    f"--namespace={NAMESPACE},{HEALTHY},{TIGHT},{PRELOADED}",
+    "--preloader-image=launcher-populator",
+    "--preloader-priority-class=preloader",
     f"--lease-namespace={NAMESPACE}",
     *SHORT_LEASE,
     "--watch-timeout=5s",
@@ -109,6 +112,8 @@ async def run_chaos(
         await mishaps.set_up()
         tight_nodes = tight.TightNodes(cluster, Random(f"{seed} tight"), report.operations)
         await tight_nodes.set_up()
+        preloads = Preloads(cluster, Random(f"{seed} preloads"), report.operations)
+        await preloads.set_up()
         replicas = Replicas(cluster.plane.folder, proxies, report.violations)
         stack.callback(replicas.stop)
         await eventually(lambda: history.now["Pod"])
@@ -127,6 +132,7 @@ async def run_chaos(
             tasks.start_soon(operations.race_binds_against_deletes)
             tasks.start_soon(mishaps.run)
             tasks.start_soon(tight_nodes.run)
+            tasks.start_soon(preloads.run)
             for proxy in proxies if without_preconditions else ():
                 proxy.inject(strip_preconditions, "delete", "pods", times=10**9)
             for second in range(1, seconds + 1):
@@ -143,14 +149,16 @@ async def run_chaos(
         await operations.put_in_order()
         await mishaps.put_in_order()
         await tight_nodes.put_in_order()
-        report.violations += await _wait_for_calm(cluster, report)
+        await preloads.put_in_order()
+        report.violations += await _wait_for_calm(cluster, preloads, report)
+        report.violations += preloads.violations()
         _judge(cluster, bound, report)
         for line in replicas.logged_deletions(report.violations):
             say(line)
     return report
 
 
-async def _wait_for_calm(cluster, report):
+async def _wait_for_calm(cluster, preloads, report):
     configs = {
         each["metadata"]["name"]: json.dumps(each)
         for admin in (cluster.admin, cluster.healthy)
@@ -171,7 +179,7 @@ async def _wait_for_calm(cluster, report):
     while time.monotonic() - calm_since < QUIET_SECONDS:
         writes = sum(c.verb in audit.WRITES and c.resource != "leases" for c in log.calls())
         problems = [each for history in cluster.histories for each in problems_in(history)]
-        problems += tight.unsettled(cluster.tight_history.now)
+        problems += tight.unsettled(cluster.tight_history.now) + preloads.unsettled()
         if problems or writes != seen:
             calm_since, seen = time.monotonic(), writes
         if calm_since - started > SETTLE_SECONDS:
@@ -207,6 +215,7 @@ def _judge(cluster, bound, report):
         "launchers bound": len({pod.uid for pod in states if pod.bound}),
         "deletes stopped by a precondition": pods["delete", 409],
         "repeated creates stopped by their name": pods["create", 409],
+        "models preloaded": sum(len(each.api.created) for each in cluster.preloaded_binders),
         "changes of leader": len(list(groupby(holders))) - 1,
         "launchers labelled for steering": len({pod.uid for pod in states if pod.steering}),
         "launchers stripped by admission": len({pod.uid for pod in states if pod.stripped}),

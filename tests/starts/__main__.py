@@ -14,7 +14,7 @@ import uvloop
 
 from controller.runtime.telemetry.logs import silence_logs
 from tests.starts import report
-from tests.starts.cases import FLEETS, SCENARIOS, STEADY, Case
+from tests.starts.cases import FLEETS, MODES, SCENARIOS, STEADY, Case
 from tests.starts.loads import LOADS
 from tests.starts.wave import run_wave
 
@@ -27,7 +27,7 @@ parser = argparse.ArgumentParser(
 for flag, names, meaning in (
     ("--fleets", FLEETS, "nodes, and how they hand out GPUs"),
     ("--loads", LOADS, "arrivals and models"),
-    ("--steering", ("off", "on"), "whether configs, requesters and DeviceClasses opt in"),
+    ("--steering", MODES, "whether requesters are steered, and models preloaded"),
     ("--scenarios", SCENARIOS, "a steady fleet, or one that gets a new image"),
 ):
     parser.add_argument(flag, nargs="+", choices=list(names), default=list(names), help=meaning)
@@ -35,6 +35,11 @@ parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="one
 parser.add_argument("--requesters", type=int, default=200, help="in each run")
 parser.add_argument("--parallel", type=int, default=4, help="the most runs side by side")
 parser.add_argument("--json", type=Path, default=Path("build/starts.json"), help="for the figures")
+parser.add_argument(
+    "--binder",
+    type=lambda text: Path(text).resolve(),
+    help="FMA's dual-pods-controller, in place of the stand-in; it listens on all interfaces",
+)
 parser.add_argument("--plot", type=Path, help="an image to draw; needs the plot extra")
 parser.add_argument(
     "--merge",
@@ -53,7 +58,7 @@ if arguments.plot and STEADY not in arguments.scenarios:
 
 # Runs that are to be compared are neighbours, so that they share a wave and its conditions.
 loads, fleets = arguments.loads, arguments.fleets
-steerings = [each == "on" for each in arguments.steering]
+steerings = arguments.steering
 steady = [
     Case(STEADY, fleet, load, steering, seed)
     for load, seed, fleet, steering in product(loads, arguments.seeds, fleets, steerings)
@@ -86,7 +91,7 @@ for wave in range(waves):
         )
 
     own = cases[wave * arguments.parallel :][: arguments.parallel]
-    finished, failed = uvloop.run(run_wave(own, arguments.requesters, say))
+    finished, failed = uvloop.run(run_wave(own, arguments.requesters, say, arguments.binder))
     runs, failures = runs + finished, failures + failed
     arguments.json.write_text(json.dumps(runs, indent=1))
 print("", report.markdown(runs), sep="\n")

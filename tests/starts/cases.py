@@ -1,12 +1,24 @@
 """What one run is, and the objects that it is made of."""
 
+from collections import defaultdict
+from dataclasses import replace
+from statistics import fmean
 from typing import NamedTuple
 
+from controller.cli.files.manifests import KINDS
+from controller.model.names import Ref
 from controller.sandbox import objects
+from controller.simulation.loads import Arrival
+from controller.simulation.run import simulate
+from controller.simulation.scenario import Scenario, Times
+from controller.simulation.summary import summarize
 from tests.starts.loads import LOADS
+from tests.support.scenarios import BEGAN, in_namespace
 
 CONFIG = "vllm"
 MAX_INSTANCES = 4
+# FMA's sidecar polls every 2 s, so this is its mean.
+SIGNATURE_LAG = 1.0
 # The size of Pods decides how many runs an API server can carry.
 _SMALL = {"automountServiceAccountToken": False}
 
@@ -40,16 +52,24 @@ SCENARIOS = {
 }
 
 
+MODES = {
+    "off": "no steering",
+    "on": "steering, as by default",
+    "learnt": "steering, and `preload: auto`",
+    "declared": "steering, and 2 to 4 spares declared for each model, or 1 on `random`",
+}
+
+
 class Case(NamedTuple):
     scenario: str
     fleet: str
     load: str
-    steering: bool
+    steering: str
     seed: int
 
     def __str__(self):
-        steering = "on" if self.steering else "off"
-        return f"{self.scenario}, {self.fleet}, {self.load}, steering {steering}, seed {self.seed}"
+        what = f"{self.scenario}, {self.fleet}, {self.load}"
+        return f"{what}, steering {self.steering}, seed {self.seed}"
 
     @property
     def boot_seconds(self):
@@ -57,7 +77,15 @@ class Case(NamedTuple):
 
     @property
     def steers_devices(self):
-        return self.steering and FLEETS[self.fleet].dra
+        return self.is_steered and FLEETS[self.fleet].dra
+
+    @property
+    def is_steered(self):
+        return self.steering != "off"
+
+    @property
+    def preloads(self):
+        return self.steering in ("learnt", "declared")
 
 
 class Scene:
@@ -77,13 +105,20 @@ class Scene:
         yield self.config()
         total = {"total": str(self.fleet.total)} if self.fleet.total else {}
         yield objects.policy("pool", {CONFIG: self.fleet.gpus}, self._pool, annotations=total)
-        for port, model in enumerate(self.models, start=8100):
-            yield objects.server_config(model, CONFIG, port, f"--model {model}")
+        for rank, model in enumerate(self.models):
+            notes = {"sleep-memory": "8Gi"}
+            if self.case.steering == "declared":
+                notes["preload"] = str(1 if self.fleet.random_gpus else max(4 - (rank + 1) // 2, 2))
+            yield objects.server_config(model, CONFIG, 8100 + rank, f"--model {model}", notes)
         if self.fleet.dra:
             yield from self._claims()
 
     def config(self, image=objects.IMAGE, name=CONFIG):
-        notes = {"steer": "true"} if self.case.steering else {}
+        notes = {"off": {"steer": "false"}, "learnt": {"preload": "auto"}}.get(
+            self.case.steering, {}
+        )
+        if self.fleet.random_gpus:
+            notes["max-sleepers-per-gpu"] = str(MAX_INSTANCES)
         if self.case.scenario == "staged":
             # At the default of 10% of the nodes at a time, staging would outlast the load.
             notes["max-surge"] = "100%"
@@ -96,15 +131,33 @@ class Scene:
             name,
             model,
             claim_template=model if self.fleet.dra else "",
-            steered=self.case.steering,
+            steered=self.case.is_steered,
             node_labels=self._pool,
         )
         return pod | {"spec": pod["spec"] | _SMALL}
 
+    def simulated(self, visits):
+        """The hot share that `simulate` gives, for (seconds, model, seconds held) of each start."""
+        fleet, by_kind = self.fleet, defaultdict(list)
+        for item in self.manifests():
+            by_kind[item["kind"]].append(in_namespace(item))
+        order = "random" if fleet.random_gpus else "dra" if self.case.steers_devices else "lowest"
+        scenario = Scenario(
+            [objects.node(x, {objects.GPU: fleet.gpus}, self._pool) for x in self.node_names],
+            *(by_kind[kind] for kind in KINDS),
+            order,
+            Times(self.case.boot_seconds, 0, 0, 0.1, SIGNATURE_LAG, preloader=1),
+        )
+        arrivals = [
+            Arrival(BEGAN + at, Ref("ns", model), held) for at, model, held in sorted(visits)
+        ]
+        runs = (simulate(replace(scenario, seed=seed), arrivals) for seed in range(3))
+        return fmean(summarize(each)["hot"] for each in runs)
+
     def _claims(self):
         any_gpu, uncrowded = f"{self.name}-any", f"{self.name}-uncrowded"
-        yield objects.device_class(any_gpu)
-        if not self.case.steering:
+        yield from map(objects.device_class, (any_gpu, objects.GPU_DRIVER))
+        if not self.case.is_steered:
             yield from (objects.claim_template(model, [any_gpu]) for model in self.models)
             return
         yield objects.device_class(uncrowded, {"uncrowded": "true"})

@@ -4,7 +4,7 @@ import json
 from collections import Counter, defaultdict
 from statistics import fmean
 
-from tests.starts.cases import FLEETS, SCENARIOS, STEADY, Case
+from tests.starts.cases import FLEETS, MODES, SCENARIOS, STEADY, Case
 from tests.starts.loads import LOADS
 from tests.starts.run import REST_SECONDS
 
@@ -39,20 +39,21 @@ def plot(runs, path):
     places = list(dict.fromkeys((group[0]["load"], group[0]["fleet"]) for group in groups))
     figure = Figure(figsize=(max(7, len(places) * 0.85), 4), layout="constrained")
     axes = figure.subplots()
-    for steering, shift, colour in ((False, -0.2, "#9aa0a6"), (True, 0.2, "#d9480f")):
+    colours = ("#9aa0a6", "#1c7ed6", "#e8890c", "#d9480f")
+    for steering, shift, colour in zip(MODES, (-0.33, -0.11, 0.11, 0.33), colours, strict=True):
         own = [group for group in groups if group[0]["steering"] == steering]
         if not own:
             continue
         across = [places.index((group[0]["load"], group[0]["fleet"])) + shift for group in own]
         shares = [[100 * _share([run], "hot") for run in group] for group in own]
-        name = f"Steering {_on(steering)}"
-        bars = axes.bar(across, list(map(fmean, shares)), 0.4, color=colour, label=name)
-        axes.bar_label(bars, fmt="%.0f", label_type="center", color="white")
+        name = f"Steering {steering}" if steering in ("off", "on") else f"Spares {steering}"
+        bars = axes.bar(across, list(map(fmean, shares)), 0.22, color=colour, label=name)
+        axes.bar_label(bars, fmt="%.0f", label_type="center", color="white", fontsize=8)
         axes.vlines(across, list(map(min, shares)), list(map(max, shares)), color="black")
     axes.set_xticks(range(len(places)), [f"{fleet}\n{load}" for load, fleet in places])
-    axes.set(ylim=(0, 100), ylabel="Hot starts (%)", xlabel="Fleet and load")
+    axes.set(ylim=(0, 115), ylabel="Hot starts (%)", xlabel="Fleet and load")
     axes.set_title("Hot starts with a simulated binder: mean and range over seeds")
-    axes.legend(frameon=False, ncols=2)
+    axes.legend(frameon=False, ncols=4, loc="upper center")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=120)
 
@@ -64,7 +65,7 @@ def _grouped(runs):
             list(SCENARIOS).index(run["scenario"]),
             list(LOADS).index(run["load"]),
             list(FLEETS).index(run["fleet"]),
-            run["steering"],
+            list(MODES).index(run["steering"]),
         )
         groups[place].append(run)
     return [groups[place] for place in sorted(groups)]
@@ -72,7 +73,7 @@ def _grouped(runs):
 
 def _key(group):
     run = group[0]
-    return {"Load": run["load"], "Fleet": run["fleet"], "Steering": _on(run["steering"])}
+    return {"Load": run["load"], "Fleet": run["fleet"], "Steering": run["steering"]}
 
 
 def _starts(group):
@@ -80,6 +81,8 @@ def _starts(group):
     return {
         "Hot": f"{_share(group, 'hot'):.1%}",
         "Hot, by seed": f"{100 * min(hot):.0f} to {max(hot):.0%}",
+        "Simulated": f"{fmean(run['simulated'] for run in group):.1%}",
+        "Clashes": sum(len(run["clashes"]) for run in group),
         "Warm": f"{_share(group, 'warm'):.1%}",
         "Cold": f"{_share(group, 'cold'):.1%}",
         "Waited for a boot": f"{_per_start(group, lambda run: run['waited_for_boot']):.1%}",
@@ -151,6 +154,7 @@ def _legend(runs):
     meanings = {
         "fleet": {name: fleet.description for name, fleet in FLEETS.items()},
         "load": {name: load.description for name, load in LOADS.items()},
+        "steering": MODES,
         "scenario": SCENARIOS,
     }
     lines = [
@@ -182,10 +186,6 @@ def _per_start(group, figure):
 
 def _total_starts(group):
     return sum(run["starts"] for run in group)
-
-
-def _on(steering):
-    return "on" if steering else "off"
 
 
 def _table(rows):

@@ -11,11 +11,13 @@ import anyio
 
 from cache.errors import ApiError
 from controller.cli.demo.command import launcher_for
+from controller.sandbox import objects
 from controller.sandbox.admin import concurrently, connect
 from controller.sandbox.binder import Binder
 from controller.sandbox.kubelet import Kubelet
 from controller.sandbox.objects import annotation, is_live, is_ready, label
-from tests.starts.cases import CONFIG, Scene
+from controller.sandbox.real_binder import RealBinder
+from tests.starts.cases import CONFIG, SIGNATURE_LAG, STEADY, Scene
 from tests.starts.loads import LIFE_SECONDS, LOADS
 from tests.support.audit import AuditLog
 from tests.support.replica import Replica
@@ -41,8 +43,6 @@ AUDIT_POLICY = {
 REST_SECONDS = 4
 _STARTS_METRIC = "fma_populator_starts_total"
 _NEW_IMAGE = "example.test/launcher:2"
-# FMA's sidecar polls every 2 s, so this is its mean.
-_SIGNATURE_LAG = 1.0
 _SETTLE_SECONDS = 3
 _PATIENCE_SECONDS = 120
 # A backlog feeds itself, so a run that falls this far behind is given up.
@@ -54,7 +54,8 @@ class RunError(Exception):
 
 
 class Run:
-    def __init__(self, case, name, plane, requesters):
+    def __init__(self, case, name, plane, requesters, program=None):
+        """`program` is FMA's own binder."""
         self.case, self._name, self._plane = case, name, plane
         self._scene = Scene(case, name)
         self._arrivals = LOADS[case.load].arrivals(case.seed, requesters)
@@ -62,6 +63,7 @@ class Run:
         self._due, self._served = {}, {}
         self._lateness, self._delays, self._idle = [], [], []
         self._rollout, self._built = {}, {}
+        self._program, self._visits = program, []
         self.starts = []
 
     async def prepare(self, stack):
@@ -70,23 +72,28 @@ class Run:
         admin = self._admin = await enter(connect(api.kubeconfig(), self._name))
         gpus = Random(f"{self.case.seed} GPUs") if scene.fleet.random_gpus else None
         self._kubelet = Kubelet(admin, requester_seconds=0, random_gpus=gpus)
-        self._binder = Binder(
-            await enter(connect(api.kubeconfig("binder"), self._name)),
-            self._launcher_for,
-            signature_lag=_SIGNATURE_LAG,
-            random=Random(f"{self.case.seed} binder"),
-            on_start=self._on_start,
-            clears_managed_fields=True,
-        )
+        binding = await enter(connect(api.kubeconfig("binder"), self._name))
+        shared = {"signature_lag": SIGNATURE_LAG, "on_start": self._on_start}
+        if self._program:
+            self._binder = RealBinder(binding, self._program, api.kubeconfig("binder"), **shared)
+        else:
+            self._binder = Binder(
+                binding,
+                self._launcher_for,
+                random=Random(f"{self.case.seed} binder"),
+                clears_managed_fields=True,
+                serves_http=self.case.preloads,
+                **shared,
+            )
         await admin.create_namespace()
-        await concurrently(
-            (partial(admin.create, item) for item in (*scene.nodes(), *scene.manifests())), 4
-        )
+        await concurrently((partial(admin.apply, item) for item in scene.manifests()), 4)
+        await concurrently((partial(admin.create, item) for item in scene.nodes()), 4)
         for node in scene.node_names if scene.fleet.dra else ():
             await self._kubelet.publish_gpus(node, scene.fleet.gpus)
         for actor in (self._kubelet, self._binder):
             await enter(background(actor.run()))
         flags = [f"--namespace={self._name}", *["--steer-devices"] * self.case.steers_devices]
+        flags += [f"--preloader-image={objects.IMAGE}"] * self.case.preloads
         self._controller = Replica(self._plane.folder, api.kubeconfig("populator"), *flags)
         stack.callback(self._controller.kill)
         await self._until(
@@ -94,6 +101,18 @@ class Run:
             lambda: sum(map(is_ready, self._launchers())) >= scene.fleet.launchers,
         )
         await anyio.sleep(_SETTLE_SECONDS)
+        # A fleet may have no room for all that is declared, so it is enough that preloads cease.
+        while self.case.steering == "declared" and (before := await self._preload_figures()):
+            await anyio.sleep(4 * _SETTLE_SECONDS)
+            if before == await self._preload_figures():
+                break
+
+    async def _preload_figures(self):
+        names = ("preloads_total", "preload_gpu_seconds_total")
+        return [await self._controller.metric(f"fma_populator_{each}") or 0 for each in names]
+
+    def simulated(self):
+        return self._scene.simulated(self._visits) if self.case.scenario == STEADY else None
 
     async def play(self):
         self._kubelet.start_seconds = self.case.boot_seconds
@@ -125,6 +144,7 @@ class Run:
             "idle_launchers": fmean(self._idle),
             "patches": dict(after - before),
             "patches_at_rest": dict(self._patches() - after),
+            "clashes": self._binder.clashes,
             "binder_conflicts": self._binder.conflicts,
             "arrival_lateness_p95": _p95(self._lateness),
             "start_delay_p95": _p95(self._delays),
@@ -135,11 +155,12 @@ class Run:
         self._due[name], self._served[name] = due, asyncio.Event()
         await _sleep_until(due)
         await self._admin.create(self._scene.requester(name, model))
-        self._lateness.append(time.monotonic() - due)
+        self._lateness.append((created := time.monotonic()) - due)
         with anyio.fail_after(3 * self.case.boot_seconds + _SERVICE_SECONDS):
             await self._served[name].wait()
         await anyio.sleep(LIFE_SECONDS)
         await self._admin.delete("Pod", name, gracePeriodSeconds=0)
+        self._visits.append((created, model, time.monotonic() - created))
 
     def _launcher_for(self, config, node):
         key = (config["metadata"]["generation"], node)

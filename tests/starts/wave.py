@@ -15,7 +15,7 @@ from tests.support.waiting import background
 _PROGRESS_SECONDS = 20
 
 
-async def run_wave(cases, requesters, say):
+async def run_wave(cases, requesters, say, program=None):
     """The figures of the runs that finished, and why the others did not."""
     failures = []
 
@@ -33,7 +33,7 @@ async def run_wave(cases, requesters, say):
         clusters = max(sum(case.steers_devices for case in cases), 1)
         planes = [await _start_plane(stack) for _ in range(clusters)]
         runs = [
-            Run(case, f"run-{number}", plane, requesters)
+            Run(case, f"run-{number}", plane, requesters, program)
             for number, (case, plane) in enumerate(zip(cases, cycle(planes)))
         ]
         say(f"filling {len(runs)} pools")
@@ -43,7 +43,8 @@ async def run_wave(cases, requesters, say):
         say(f"sending {requesters} requesters to each")
         async with background(_show_progress(runs, requesters, say)):
             results = await asyncio.gather(*(attempt(run.play()) for run in runs))
-    return list(filter(None, results)), failures
+    finished = ((run, result) for run, result in zip(runs, results, strict=True) if result)
+    return [result | {"simulated": run.simulated()} for run, result in finished], failures
 
 
 async def _start_plane(stack):

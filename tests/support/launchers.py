@@ -55,9 +55,9 @@ def deleted(world):
 
 
 @asynccontextmanager
-async def binder_running(world):
+async def binder_running(world, **options):
     async with (
         connect(world.plane.api.kubeconfig("binder"), world.namespace) as admin,
-        Binder(admin, launcher_for).running(),
+        Binder(admin, launcher_for, **options).running() as binder,
     ):
-        yield
+        yield binder

@@ -21,15 +21,16 @@ from controller.engine.writes import (
 )
 from controller.launcher.template import tolerations_of
 from controller.model import names
-from controller.model.configs import decode_server_config
 from controller.model.devices import decode_slice
 from controller.model.disruption_budgets import decode_budget
-from controller.model.instances import Binding, decode_inventory
+from controller.model.instances import Binding, decode_saved
 from controller.model.names import Key
 from controller.model.occupants import Occupant, decode_occupant
 from controller.model.pod_groups import PodGroup
-from controller.model.pods import Launcher, Models, Requester, decode_pod
+from controller.model.pods import Launcher, Models, decode_pod
 from controller.model.quantity import UNIT
+from controller.model.requesters import Requester
+from controller.model.server_configs import decode_server_config
 from controller.planning.actions import (
     Create,
     Delete,
@@ -137,12 +138,14 @@ class Pool:
         """As in FMA, the requester shows no GPUs before its bind."""
         return self.put(Requester(namespace, node, name, name, model, self.now))
 
-    def bind(self, launcher, requester, gpu):
+    def bind(self, launcher, requester, gpu, *, serving=True):
         namespace = self.launchers[launcher].namespace
         model = self.records["Pod", namespace, requester].server_config
         options = self.records["ServerConfig", namespace, model].options
         binding = Binding(instance_id(model, gpu), model, (gpu,), options)
-        self.change(launcher, requester=f"{requester} {requester}", binding=binding)
+        self.change(
+            launcher, requester=f"{requester} {requester}", binding=binding, serving=serving
+        )
 
     def sign(self, launcher, ids):
         self.change(launcher, models=Models.SOME, signature=signature(ids))
@@ -150,7 +153,7 @@ class Pool:
     def unbind(self, launcher):
         bound = self.launchers[launcher]
         self.remove(self.records["Pod", bound.namespace, bound.requester_uid])
-        self.change(launcher, requester="", binding=None)
+        self.change(launcher, requester="", binding=None, serving=False)
 
     def add_other_pod(self, node, gibibytes):
         """One that is no launcher, so that only a list of the node's Pods shows it."""
@@ -317,5 +320,6 @@ class Pool:
         labels = dict.fromkeys(launcher.steering_labels, "true") | metadata.get("labels", {})
         fields = {"steering_labels": tuple(sorted(filter(labels.get, labels)))}
         for text in metadata.get("annotations", {}).values():
-            fields["inventory"] = text and decode_inventory(text)
+            fields["inventory"] = text and decode_saved(text).instances
+            fields["gpu_order"] = decode_saved(text).order if text else ()
         return self.change(launcher.name, **fields)

@@ -9,11 +9,12 @@ from msgspec import structs
 from controller.engine.changes import Availability
 from controller.engine.writes import Failure, FailureKind
 from controller.model.annotations import Amount
-from controller.model.configs import ServerConfig
 from controller.model.names import OURS, Key
 from controller.model.nodes import Taint
 from controller.model.pod_groups import PodGroup, group_name
-from controller.model.pods import Models, Requester
+from controller.model.pods import Models
+from controller.model.requesters import Requester
+from controller.model.server_configs import ServerConfig
 from controller.state.cluster import OptionalApi
 from controller.state.options import Options
 from controller.state.refusals import QuotaLack

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from controller.launcher.kai import Gang, pod_group
-from controller.model.configs import decode_config, decode_server_config
+from controller.model.configs import decode_config
 from controller.model.duration import format_duration, parse_duration
 from controller.model.fields import InvalidError
 from controller.model.names import FULL_NODE_NAME, Key, is_label_value, node_label
@@ -18,6 +18,7 @@ from controller.model.pods import decode_pod
 from controller.model.population_policies import decode_policy
 from controller.model.quantity import UNIT, parse_quantity
 from controller.model.selector import parse_selector
+from controller.model.server_configs import decode_server_config
 from controller.sandbox import objects
 from controller.sandbox.kubelet import started_status
 from controller.state.options import Options
@@ -45,8 +46,9 @@ POLICY = objects.policy(
     ranges={"cpu": {"min": 1, "max": "2"}},
     annotations={"spare": "1", "count-per": "gpu"},
 )
-LAUNCHER = PODS[0]["pod"] | {"status": started_status(PODS[0]["pod"])}
-LAUNCHER["metadata"] = LAUNCHER["metadata"] | {"name": "pod", "resourceVersion": "7"}
+STORED = {"name": "pod", "uid": "u", "resourceVersion": "7"}
+LAUNCHER = PODS[0]["pod"] | {"metadata": PODS[0]["pod"]["metadata"] | STORED}
+LAUNCHER["status"] = started_status(LAUNCHER)
 GROUP = pod_group(Gang({}, None, {}, "settings"), Key("", "n1", "c"), 1)
 
 

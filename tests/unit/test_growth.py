@@ -9,7 +9,7 @@ from controller.engine.changes import Changed, Lead
 from controller.engine.reconcilers import launchers
 from controller.model.annotations import Amount
 from controller.model.names import HOSTNAME, Key
-from controller.model.pods import Requester
+from controller.model.requesters import Requester
 from controller.planning.actions import Create
 from tests.unit.builders import NOW, config, launcher, node, policy
 from tests.unit.pool import ALL_LISTED, Pool
@@ -150,6 +150,7 @@ def test_a_write_uses_the_plan_that_found_it_unless_anything_changed(monkeypatch
     (write,) = (each for each in pool.engine.step(NOW).writes if each.request == Create(1))
     assert len(plans) == 1
     pool.send(write)
+    pool.settle()
 
     pool.set_policy(2)
     pool.settle(writing=False)

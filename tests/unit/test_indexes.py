@@ -10,7 +10,8 @@ from controller.allocation.targets import Target
 from controller.engine.changes import Changed, Lead
 from controller.engine.driver import run_until_idle
 from controller.engine.engine import Engine
-from controller.model.pods import Launcher, Requester
+from controller.model.pods import Launcher
+from controller.model.requesters import Requester
 from controller.planning.actions import Create, Delete
 from controller.planning.plan import plan
 from controller.planning.plans import KeyCounts
@@ -192,7 +193,8 @@ def test_removing_every_object_leaves_every_index_as_it_began(seed):
         world.remove(world.pick(*world.records.values()))
         world.settle(writing=False)
     world.after(600)
+    world.engine.term.starts.forget_deleted_configs()
     # These hold one entry for each kind of object.
-    bounded = ("_keeps_counts", "_outdated_schemas", "results", "starts.counts")
+    bounded = ("_keeps_counts", "_outdated_schemas", "results")
     found = leftovers(world.engine, "engine", set()) - constant
     assert [path for path in found if not path.endswith(bounded)] == []

@@ -47,7 +47,7 @@ def test_namespaces_add_up(monkeypatch):
 )
 def test_a_switch_leaves_the_argument_after_it_alone(words, on):
     explained, planned = (parsed(*words, "x", command=each) for each in (explain, plan))
-    assert (explained["node"], explained["all_namespaces"]) == ("x", on)
+    assert (explained["subject"], explained["all_namespaces"]) == ("x", on)
     assert (planned["more_files"], planned["all_namespaces"]) == (("x",), on)
     for command in rollout.commands.values():
         assert parsed(*words, "x", command=command)["config"] == "x"
@@ -85,7 +85,7 @@ def test_a_bad_setting_exits_2_with_its_name_its_value_and_an_example_that_works
         (["--kubeconfig=/no/such/file", "status"], "/no/such/file does not exist"),
         (["plan", "--delete=pod/x"], "is not lcfg/NAME"),
         (["plan", "--prune"], "--prune needs the files"),
-        (["explain", "lcfg/x"], "is not NODE, node/NAME or pod/NAME"),
+        (["explain", "lcfg/x"], "is not NODE, node/NAME, pod/NAME or isc/NAME"),
         (["stauts"], "No such command"),
     ],
 )

@@ -14,7 +14,7 @@ from controller.model.instances import (
     MOST_INSTANCES,
     Instance,
     decode_binding,
-    decode_inventory,
+    decode_saved,
     encode_inventory,
 )
 from controller.planning.actions import Patch
@@ -75,14 +75,18 @@ def test_a_stopped_instance_is_told_apart_and_the_search_is_bounded():
     ids=range(5),
 )
 def test_garbled_annotations_decode_to_nothing(text):
-    assert decode_inventory(text) == ()
+    assert decode_saved(text).instances == ()
     assert decode_binding("Ii", text) is None
 
 
 def test_the_largest_inventory_that_we_write_can_be_read():
     largest = Instance("i" * 64, "m" * 253, "d" * 16, ("g" * 80,) * 64, 2**31, 2**35)
     inventory = (largest,) * MOST_INSTANCES
-    assert decode_inventory(encode_inventory(inventory)) == inventory
+    assert decode_saved(encode_inventory(inventory)).instances == inventory
+
+
+def last_uses(pool):
+    return [x.last_used for each in pool.cluster.inventory.contents.values() for x in each.running]
 
 
 def test_a_forged_last_use_cannot_lie_in_the_future():
@@ -90,7 +94,7 @@ def test_a_forged_last_use_cannot_lie_in_the_future():
     visit(pool, launcher := pool.on("n0")[0], "a")
     (saved,) = pool.launchers[launcher].inventory
     pool.change(launcher, inventory=(structs.replace(saved, last_used=2**35),))
-    assert list(pool.cluster.inventory.last_used.values()) == [pool.now]
+    assert last_uses(pool) == [pool.now]
 
 
 def test_the_last_use_is_known_whichever_kind_is_listed_first():
@@ -98,7 +102,7 @@ def test_the_last_use_is_known_whichever_kind_is_listed_first():
     visit(pool, pool.on("n0")[0], "a")
     pool.records = dict(reversed(pool.records.items()))
     pool.restart()
-    assert list(pool.cluster.inventory.last_used.values()) == [pool.now]
+    assert last_uses(pool) == [pool.now]
 
 
 def test_a_sleeper_counts_for_every_server_config_of_its_model():
@@ -107,7 +111,7 @@ def test_a_sleeper_counts_for_every_server_config_of_its_model():
     pool.set_model("twin", "--model a")
     pool.remove(pool.set_model("a"))
     pool.settle()
-    assert pool.launchers[launcher].steering_labels == (names.asleep_label("twin"), names.WARM)
+    assert pool.launchers[launcher].steering_labels == (names.asleep_label("twin"),)
 
 
 @pytest.mark.parametrize("restarts", [False, True])
@@ -132,9 +136,10 @@ def test_quick_hot_starts_share_patches_and_a_later_one_is_saved():
     pool.done.clear()
     for _ in range(20):
         visit(pool, launcher, "a")
-    assert pool.done[Patch] == len((1, 2, 4, 8, 16))
+    # One more moves the `warm` label to a launcher that is not in use.
+    assert pool.done[Patch] == len((1, 2, 4, 8, 16)) + 1
     pool.after(60)
-    assert pool.done[Patch] == 5
+    assert pool.done[Patch] == 6
     visit(pool, launcher, "a")
     assert [each.uses for each in pool.launchers[launcher].inventory] == [21]
 

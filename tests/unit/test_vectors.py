@@ -5,13 +5,19 @@ from fractions import Fraction
 from pathlib import Path
 
 import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from controller.launcher import go_yaml
 from controller.launcher.hashing import canonical_pod, hashed_bytes
+from controller.launcher.model_specs import model_spec
 from controller.launcher.template import build_template, launcher_pod
 from controller.model.accelerators import Accelerators
 from controller.model.configs import decode_config
 from controller.model.fields import InvalidError
 from controller.model.quantity import UNIT, parse_quantity
+from controller.model.server_configs import decode_server_config
 
 
 def rows(name):
@@ -43,3 +49,28 @@ def test_quantity_equals_gos(row):
     quantity = parse_quantity(row["input"])
     assert Fraction(quantity.nanos, UNIT) == Fraction(row["value"])
     assert quantity.spelling == row["json"]
+
+
+@pytest.mark.parametrize("row", rows("instance-ids.jsonl"), ids=lambda row: row["id"][:9])
+def test_instance_id_equals_fmas(row):
+    spec = {"launcherConfigName": "c", "modelServerConfig": row["modelServerConfig"]}
+    item = json.dumps({"metadata": {"name": "m"}, "spec": spec}).encode()
+    encoded = model_spec(decode_server_config(item))
+    assert (encoded.yaml, encoded.instance_id(row["gpus"])) == (row["yaml"], row["id"])
+
+
+WORDS = st.sampled_from([*" \n\t:#'\"\\-?é", "  ", "x", "a-long-word-of-some-kind "])
+
+
+@settings(max_examples=1500)
+@given(st.lists(WORDS, min_size=1, max_size=40).map("".join))
+def test_strings_are_quoted_and_folded_as_by_libyaml_of_which_gos_emitter_is_a_port(text):
+    class Styled(yaml.CSafeDumper):
+        pass
+
+    def styled(dumper, value):
+        return dumper.represent_scalar("tag:yaml.org,2002:str", value, "|" * ("\n" in value))
+
+    Styled.add_representer(str, styled)
+    theirs = yaml.dump({"env": {"A": text}}, Dumper=Styled, allow_unicode=True, width=80)
+    assert go_yaml.encode({"env": {"A": text}}) == theirs.removesuffix("...\n")
