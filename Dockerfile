@@ -5,6 +5,7 @@ RUN python3 -m venv /opt/populator
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
 COPY manifests/crds manifests/crds
+COPY manifests/steering-policy.yaml manifests/
 COPY cache cache
 COPY controller controller
 # pip compiles the bytecode now, which a read-only root could not do later.
