@@ -1,4 +1,4 @@
-"""The figures of a run, as the tables and the plot of docs/performance.md."""
+"""The figures of a run, as tables and a plot."""
 
 import math
 from itertools import pairwise
