@@ -17,6 +17,7 @@ pip wheel --no-deps --wheel-dir . "$root"
 # The demo starts the controller, here at the lowest versions that we declare.
 sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([0-9.]*\).*/\1==\2/p' "$root/pyproject.toml" >lowest.txt
 grep -q prometheus-client lowest.txt
-grep -v -F "$(cut -d= -f1 lowest.txt | sed 's/$/==/')" "$root/constraints.txt" >others.txt
-pip install -r lowest.txt -c others.txt "$(echo ./launcher_populator-*.whl)[demo]"
+# The pins become ceilings, as an old version may not take the pinned one of what it needs.
+sed 's/==/<=/' "$root/constraints.txt" >ceilings.txt
+pip install -r lowest.txt -c ceilings.txt "$(echo ./launcher_populator-*.whl)[demo]"
 env/bin/launcher-populator demo
