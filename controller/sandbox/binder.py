@@ -16,7 +16,6 @@ import msgspec
 from cache.errors import ApiError
 from cache.informer import Informer, Scope
 from cache.store import Store
-from controller.model.fields import InvalidError
 from controller.sandbox.admin import Admin, Json, resource_of
 from controller.sandbox.instances import (
     Instance,
@@ -120,8 +119,6 @@ class Binder(Launchers):
             conflict = error.status == 409
             self.conflicts += conflict
             self._queue(self._sync, uid, 0.01 if conflict else RETRY_SECONDS)
-        except InvalidError:  # No launcher can be built from its config, until that is mended.
-            self._queue(self._sync, uid, RETRY_SECONDS)
 
     async def _reconcile(self, uid: str) -> None:
         requester = self.pods.get(uid)
@@ -159,7 +156,11 @@ class Binder(Launchers):
                 status = json.dumps({"Errors": [error.message]})
                 await self._update(requester, {}, _prefixed({"status": status}), {})
             raise
-        own = self._build_launcher(config, node)
+        try:
+            own = self._build_launcher(config, node)
+        except ValueError:  # No launcher can be built from the config, until that is mended.
+            self._queue(self._sync, uid_of(requester), RETRY_SECONDS)
+            return None
         current = annotation(own, "launcher-config-hash")
         idle = [
             pod
