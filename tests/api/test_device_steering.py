@@ -9,7 +9,7 @@ from controller.allocation.device_offers import selecting
 from controller.model.names import WRITER
 from controller.sandbox import objects
 from controller.sandbox.objects import GPU_DRIVER, annotation, gpu_uuid
-from tests.api.test_hot_starts import STEER, binder, visit
+from tests.api.test_hot_starts import binder, visit
 from tests.api.test_sandbox import leave, serve
 from tests.support.chart import install, the
 from tests.support.proxy import refuse
@@ -31,7 +31,7 @@ async def selects(world, name, *gpus):
 async def add_gpus(world):
     await world.add_nodes("n1")
     await world.apply_until_the_end(objects.resource_slice("n1", len(GPUS)))
-    await world.apply(objects.config("vllm", annotations=STEER))
+    await world.apply(objects.config("vllm"))
     await world.set_count(1)
 
 
