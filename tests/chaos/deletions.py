@@ -141,7 +141,7 @@ class _Replay:
             launchers = ([each for each in crowd if each.config] for crowd in crowds)
             most = max(sum(each.bound or counts(each) for each in crowd) for crowd in launchers)
             return most > demand and any(
-                most > self._kept(pod.config, *views, now if graces else math.inf)
+                most > self._kept(pod, *views, now if graces else math.inf)
                 for views in product(self._policies.back_to(horizon), present)
             )
 
@@ -173,17 +173,23 @@ class _Replay:
         """Deletes that were planned together may be sent in any order after a failure."""
         return {name for name, at in self._ends.items() if at < now + MEMORY_SECONDS}
 
-    def _kept(self, config, policies, node, now):
+    def _kept(self, pod, policies, node, now):
         """How many launchers these policies ask for on this node, or still hold in a grace."""
+        config = pod.config
         as_written, as_meant = (asked(each.values(), node.value) for each in policies.value)
         since = max(policies.since, node.since)
         # A leader that dies takes with it what it had yet to save.
         age = math.inf if len(self._leader.back_to(since)) > 1 else now - since
-        if age < self._graces.suspect and config in as_meant:
+        if age < self._graces.suspect and config in as_meant and self._had_launchers(pod, now):
             return as_meant[config]
         if age < min(self._graces.node, self._graces.policy) and config not in as_written:
             return math.inf
         return as_written.get(config, 0)
+
+    def _had_launchers(self, pod, now):
+        """A key that was empty at an edit has nothing to lose, and gets no grace."""
+        crowds = self._pods[_key(pod)].back_to(now - self._graces.suspect)
+        return all(any(each.config for each in crowd.value) for crowd in crowds)
 
     def _is_suspect(self, policy):
         """Only in ways that do not depend on which Node events a replica has seen."""

@@ -12,6 +12,7 @@ from itertools import count
 from prometheus_client import generate_latest
 
 from cache.credentials import Credentials, Source
+from cache.errors import ApiError
 from cache.informer import Informer
 from cache.store import Store
 from controller.engine.writes import Lane
@@ -98,7 +99,13 @@ class World:
         return await self.admin.create(objects.requester(name, node, model))
 
     async def bind(self, launcher, requester):
-        return await bind(self.binder, await self.admin.get("Pod", launcher), requester)
+        """Tries again after a conflict, as the binder does: our labels may race it."""
+        while True:
+            try:
+                return await bind(self.binder, await self.admin.get("Pod", launcher), requester)
+            except ApiError as error:
+                if error.status != 409:
+                    raise
 
     async def finish(self, launcher, phase="Failed", reason="Evicted"):
         conditions = [{"type": "Ready", "status": "False"}]

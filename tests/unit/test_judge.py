@@ -129,6 +129,12 @@ def test_a_ready_launcher_is_deleted_only_for_a_reason_that_the_history_shows(ca
     assert reasons_for(*steps) == reason
 
 
+def test_a_mistyped_policy_holds_nothing_on_a_key_that_was_empty_at_the_edit():
+    late = (91, "Pod", "a", launcher("a"))
+    changes = history(edit(90, typo=TYPOS[0]), late, (100, "Pod", "a", None))
+    assert judge_deletions(changes, (), GRACES) == ({"surplus": 1}, [])
+
+
 def test_what_a_user_or_a_restore_removes_is_not_the_controllers_doing():
     assert reasons_for(removed_by_users={("a", "1")}) == "not judged"
     assert reasons_for(removed_by_users={("a", "0")}) == "none"
