@@ -10,7 +10,7 @@ demo: .venv/demo.stamp
 	$(BIN)/launcher-populator demo $(ARGS)
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -119,6 +119,9 @@ class Kubelet(Simulator):
 
     async def _exited(self, pod: Json, container: Container) -> None:
         """Its restartPolicy is OnFailure."""
+        if uid_of(pod) not in self.containers:
+            # The Pod went while this job waited for its turn.
+            return
         code, (status,) = container.process.exit_code, pod["status"]["containerStatuses"]
         ending = {"terminated": {"exitCode": code, "message": container.message()}}
         if code and "deletionTimestamp" not in pod["metadata"]:
