@@ -281,8 +281,14 @@ class World:
         return [call for call in self.calls(verb, resource) if call.stored]
 
     def writes(self):
-        """Every attempt, but for the Lease's."""
-        return [c for c in self.audit.calls() if c.verb in WRITES and c.resource != "leases"]
+        """Every attempt, but for the Lease's and those of Kubernetes' own controllers."""
+        return [
+            call
+            for call in self.audit.calls()
+            if call.verb in WRITES
+            and call.resource != "leases"
+            and ":kube-system:" not in call.user
+        ]
 
     def scrape(self):
         return samples(generate_latest(self.controller.metrics.registry).decode())
