@@ -33,7 +33,7 @@ for flag, names, meaning in (
     parser.add_argument(flag, nargs="+", choices=list(names), default=list(names), help=meaning)
 parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="one run for each")
 parser.add_argument("--requesters", type=int, default=200, help="in each run")
-parser.add_argument("--parallel", type=int, default=4, help="the most runs side by side")
+parser.add_argument("--parallel", type=int, default=2, help="the most runs side by side")
 parser.add_argument("--json", type=Path, default=Path("build/starts.json"), help="for the figures")
 parser.add_argument(
     "--binder",
