@@ -79,7 +79,7 @@ def divide(account: NodeAccount, *, frozen: bool) -> Division:
         if asked + extra <= budget:
             return Division(free=budget - asked)
     shares = [_Share(claim, frozen=frozen) for claim in claims]
-    while _total(shares) > budget and (largest := _next_to_shrink(shares)):
+    while _total(shares) > budget and (largest := _next_to_shrink(_over_share(shares, budget))):
         largest.shrink()
     _grow(shares, budget)
     return _settle(shares, budget)
@@ -113,6 +113,12 @@ def _grow(shares: list[_Share], budget: int) -> None:
                 denied.clear()
 
 
+def _over_share(shares: list[_Share], budget: int) -> list[_Share]:
+    """Returns those whose namespace has more than its even share. No other pays for an excess."""
+    used = _by_namespace(shares)
+    return [each for each in shares if used[each.namespace] > budget / len(used)]
+
+
 def _most(share: _Share) -> int:
     return share.claim.wanted if share.claim.can_grow else len(share.placed)
 
@@ -120,8 +126,8 @@ def _most(share: _Share) -> int:
 def _displaced_by(newcomer: _Share, shares: list[_Share], budget: int) -> _Share | None:
     """Returns who has more than the newcomer will: another namespace, or else another config."""
     used = _by_namespace(shares)
-    own, even_share = used[newcomer.namespace], budget / len(used)
-    richer = [x for x in shares if used[x.namespace] > max(own, even_share)]
+    own = used[newcomer.namespace]
+    richer = [each for each in _over_share(shares, budget) if used[each.namespace] > own]
     peers = [
         each
         for each in shares

@@ -267,6 +267,22 @@ def test_launchers_kept_for_an_invalid_policy_stay_in_the_budget():
     assert (pool.deleted, idle_bytes(pool) <= 17.6 * GIB) == ([], True)
 
 
+@pytest.mark.parametrize(
+    "mistake",
+    [lambda pool: pool.remove(config(12)), lambda pool: pool.put(builders.policy("c", {"c": -1}))],
+    ids=["config deleted", "policy invalid"],
+)
+def test_a_tenant_keeps_its_even_share_when_the_launchers_of_another_may_not_go(mistake):
+    records = (config(12), policy(2), config(namespace="b"), policy(1, namespace="b"))
+    pool = fleet(1, *records, **BUDGET)
+    serving = pool.add_launcher("n1", requester="r r", scheduled_at=pool.now).name
+    mistake(pool)
+    pool.after(1)
+    pool.change(serving, requester="")
+    pool.after(3600)
+    assert [each for each, _ in pool.deleted if each.namespace == "b"] == []
+
+
 def test_a_total_that_is_lowered_while_its_node_is_cordoned_acts_at_once():
     pool = fleet(1, config(), policy(2, total=2))
     pool.put(node(unschedulable=True))
@@ -338,6 +354,25 @@ def test_a_template_that_can_never_run_costs_nothing_and_undoing_it_changes_no_p
             pool.put(config(gibibytes, name, image, namespace))
             pool.after(200)
     assert ready <= pool.launchers.keys()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_whatever_a_neighbour_does_a_tenant_within_its_even_share_loses_nothing(seed):
+    pick = random.Random(seed).choice
+    pool = fleet(1, config(namespace="b"), policy(1, namespace="b"), **BUDGET)
+    for _ in range(20):
+        name = pick("cd")
+        sized = config(pick([2, 8, 12, 16, 40]), name, pick(["one", "two"]))
+        pool.put(sized, policy(pick([1, 2]), name, total=pick([None, 1])))
+        pool.after(pick([1, 60]))
+        serving = pool.add_launcher("n1", name, requester="r r", scheduled_at=pool.now).name
+        if (mistake := pick([None, "config", "policy"])) == "config":
+            pool.remove(sized)
+        elif mistake:
+            pool.put(builders.policy(name, {name: -1}))
+        pool.change(serving, requester="")
+        pool.after(pick([1, 1300]))
+    assert [each for each, _ in pool.deleted if each.namespace == "b"] == []
 
 
 @pytest.mark.parametrize("seed", range(10))
