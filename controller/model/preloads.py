@@ -105,3 +105,5 @@ class Report(Struct, frozen=True):
     results: tuple[Result, ...] = ()
     """One for each load."""
     error: str = ""
+    cleaned: bool = False
+    """Whether a cleanup has left none of the instances that it was sent for."""

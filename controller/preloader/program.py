@@ -39,9 +39,10 @@ def run(job: Job, stop: Event) -> Report:
     if len(gpus) != job.gpus:
         text = f"the preloader asked for {job.gpus} GPUs, and nvidia-smi lists {len(gpus)}"
         return Report(1, error=text)
+    cleaned = False
     if job.cleanup:
         with suppress(LauncherError):  # The controller then deletes the launcher.
-            _clean_up(job.cleanup, gpus)
+            cleaned = _clean_up(job.cleanup, gpus)
     with ThreadPoolExecutor(len(job.loads) or 1) as threads:
         results = list(threads.map(lambda load: _Loading(job, load, gpus, stop).run(), job.loads))
     most = min(_MESSAGE_BYTES // (len(results) or 1), 400)
@@ -49,7 +50,7 @@ def run(job: Job, stop: Event) -> Report:
         Result(x.status, ascii(x.message)[1:-1].replace('"', "'").replace("\\", "/")[:most])
         for x in results
     )
-    return Report(1, tuple(gpus), tuple(plain))
+    return Report(1, tuple(gpus), tuple(plain), cleaned=cleaned)
 
 
 class _Loading:
@@ -163,7 +164,8 @@ def _is_in_use(launcher: Launcher, instance: Instance) -> bool:
     return is_sleeping is False or (is_sleeping is None and not instance.owner)
 
 
-def _clean_up(cleanup: Cleanup, held: list[str]) -> None:
+def _clean_up(cleanup: Cleanup, held: list[str]) -> bool:
+    """Returns whether nothing is left."""
     launcher = Launcher(cleanup.address)
     instances = list(launcher.instances().values())
     for stray in (each for each in instances if each.owner == cleanup.preloader):
@@ -171,3 +173,4 @@ def _clean_up(cleanup: Cleanup, held: list[str]) -> None:
         others = (x for x in instances if x is not stray and x.status != "stopped")
         if _holds(held, stray) or any(_is_in_use(launcher, each) for each in others):
             launcher.delete(stray.instance_id)
+    return all(each.owner != cleanup.preloader for each in launcher.instances().values())

@@ -163,6 +163,18 @@ async def test_what_a_vanished_one_left_awake_is_removed(world):
         assert (left_awake(binder), await world.names()) == ([], before)
 
 
+async def test_the_launcher_goes_with_no_wait_if_the_cleanup_is_given_another_gpu(world):
+    async with preloading(world, gpus=2) as binder:
+        pod, container = await loading(world, binder)
+        ((launcher, (instance,)),) = binder.instances.items()
+        await eventually(lambda: world.controller.engine.cluster.history.strays)
+        container.process.pause()
+        elsewhere = instance.config | {"gpu_uuids": [objects.gpu_uuid("n1", 1)]}
+        binder.instances[launcher] = [instance._replace(config=elsewhere)]
+        await world.admin.delete("Pod", name_of(pod), gracePeriodSeconds=0)
+        await eventually(lambda: launcher not in binder.instances)
+
+
 async def test_what_it_left_goes_while_a_requester_loads_its_own_model_beside_it(world):
     async with preloading(world, gpus=2) as binder:
         pod, container = await loading(world, binder)

@@ -8,9 +8,12 @@ import anyio
 
 from cache.errors import ApiError
 from controller.sandbox import objects
+from tests.chaos.faults import until
 from tests.support.preloading import PRELOADERS, PRIORITY_CLASS, harm_done, left_awake, model
 
 NODES = [f"preloaded{number}" for number in range(3)]
+STRAY_SECONDS = 60
+"""Longer than the run's faults can keep every replica from leading."""
 _POOL = {"preloaded": "true"}
 _MODELS = [f"model{number}" for number in range(4)]
 
@@ -19,6 +22,7 @@ class Preloads:
     def __init__(self, cluster, random, tally):
         self._cluster, self._admin = cluster, cluster.preloaded
         self._random, self._tally, self._numbers = random, tally, count()
+        self._late = []
 
     async def set_up(self):
         for name in NODES:
@@ -30,7 +34,6 @@ class Preloads:
             await self._edit(name)
 
     async def run(self):
-        """One at a time. A preloader that is killed just as it is stopped is beyond saving."""
         deck = {
             "a model edited": lambda: self._edit(self._random.choice(_MODELS)),
             "a preloader killed": self._kill,
@@ -53,7 +56,8 @@ class Preloads:
         return left_awake(self._cluster.preloaded_binders[-1])
 
     def violations(self):
-        return [text for binder in self._cluster.preloaded_binders for text in harm_done(binder)]
+        binders = self._cluster.preloaded_binders
+        return self._late + [text for binder in binders for text in harm_done(binder)]
 
     async def _edit(self, name):
         index, options = _MODELS.index(name), f"--seed {next(self._numbers)}"
@@ -69,10 +73,24 @@ class Preloads:
     async def _kill(self):
         if container := await self._busy_preloader():
             container.process.signal(signal.SIGKILL)
-            with anyio.move_on_after(20):
-                while container in self._cluster.kubelet.containers.values():
-                    await anyio.sleep(0.1)
+            await until(lambda: container not in self._cluster.kubelet.containers.values(), 20)
+            # If it was being stopped just then, its GPUs are free and its instance is not gone.
+            # Nothing protects a requester until a leader has seen to that.
+            await until(lambda: not self._strays(), STRAY_SECONDS)
+            self._late += self._strays()
         return bool(container)
+
+    def _strays(self):
+        """The instances that use a GPU, though the preloader that created them has gone."""
+        binder, pods = self._cluster.preloaded_binders[-1], self._cluster.kubelet.pods.values()
+        present = {objects.name_of(pod) for pod in pods}
+        return [
+            f"{each.model} stayed awake for {STRAY_SECONDS} s after its preloader had gone"
+            for uid, each in binder.awake()
+            if each.config
+            and each.config["annotations"]["preloader"] not in present
+            and objects.annotation(binder.pods[uid], "instance-id") != each.id
+        ]
 
     async def _delete(self):
         await self._busy_preloader()

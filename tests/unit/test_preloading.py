@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from random import Random
 
 import pytest
+from msgspec import structs
 
 from controller.model import names
 from controller.model.annotations import Amount
@@ -245,6 +246,41 @@ def test_the_report_of_one_that_crashed_does_not_prove_that_nothing_is_left():
     world, pod = in_mid_load(scenario(2, 2, 1, spares=1, gpu_order="dra"))
     end(world, pod, finished=True, restarts=1, report=Report(1, error="nvidia-smi failed"))
     assert any(each.cleanup for each in jobs_within(world, 30))
+
+
+def after_a_cleanup(**fields):
+    """A preloader has vanished in mid-load, and the one sent after it has just ended."""
+    world, pod = in_mid_load(scenario(2, 2, 1, spares=1, gpu_order="dra"))
+    launcher = world.launchers.by_name[pod.record.job.loads[0].address]
+    end(world, pod)
+    while not (sent := [x for x in world.preloaders.pods.values() if x.record.job.cleanup]):
+        world.run_until(world.agenda.now + 0.1)
+    end(world, sent[0], **fields)
+    return world, launcher
+
+
+@pytest.mark.parametrize(
+    ("ending", "stays"),
+    [
+        ({"finished": True, "report": Report(1, cleaned=True)}, True),
+        ({"finished": True, "report": Report(1)}, False),
+        ({}, False),
+    ],
+    ids=["cleaned", "given another GPU", "vanished"],
+)
+def test_an_idle_launcher_goes_at_once_unless_its_cleanup_removed_the_instance(ending, stays):
+    world, launcher = after_a_cleanup(**ending)
+    world.run_until(world.agenda.now + 1)
+    assert (launcher.exists and launcher.record.live) == stays
+
+
+def test_a_launcher_that_is_bound_before_it_can_be_deleted_gets_more_cleanups():
+    world, launcher = after_a_cleanup(finished=True, report=Report(1))
+    strays = world.engine.cluster.history.strays
+    strays[launcher.record.uid] = structs.replace(strays[launcher.record.uid], abandoned=True)
+    world.launchers.update(launcher, requester="uid name")
+    assert any(each.cleanup for each in jobs_within(world, 30))
+    assert launcher.exists
 
 
 def test_a_cleanup_is_repeated_while_the_launcher_is_bound_but_not_without_end():

@@ -2,12 +2,11 @@
 
 from collections import Counter
 
-from msgspec import structs
-
 from controller.allocation.spares.sites import Order
 from controller.allocation.spares.stock import CONFIRMATION_SECONDS
 from controller.engine.changes import Record
 from controller.engine.context import Context, LogLine, Retry
+from controller.engine.reconcilers.strays import Strays
 from controller.engine.scheduling.scheduler import Work
 from controller.engine.writes import (
     CreatePreloader,
@@ -18,7 +17,7 @@ from controller.engine.writes import (
     Subject,
     Write,
 )
-from controller.launcher.preloader_pod import placement_like, preloader_claim, preloader_pod
+from controller.launcher.preloader_pod import preloader_claim, preloader_pod
 from controller.model import names
 from controller.model.configs import Config
 from controller.model.fields import Json
@@ -27,19 +26,16 @@ from controller.model.nodes import Node
 from controller.model.placements import Placement
 from controller.model.pods import Launcher
 from controller.model.preloaders import Preloader
-from controller.model.preloads import Cleanup, Job, Status
+from controller.model.preloads import Job, Status
 from controller.model.quotas import Quota
 from controller.model.requesters import InactiveRequester
 from controller.model.server_configs import ServerConfig
 from controller.planning import preloaders as rules
 from controller.planning.events import EventRecord
 from controller.state.gpus import HandOut
-from controller.state.history import Stray
 from controller.state.preloads import results_of
 
 _UNSEEN_SECONDS = 30.0
-# A bound launcher cannot be deleted instead, so these are spread over a long load.
-_MOST_CLEANUPS = 8
 # A bound launcher is not patched, so the report is the only record until it is released.
 _UNSAVED_SECONDS = 3600.0
 
@@ -59,10 +55,10 @@ class Preloaders:
         self._known: dict[Ref, Preloader] = {}  # as they last were, for those that vanish
         self._ended_at: dict[Ref, float] = {}
         self._deleted: set[Ref] = set()
-        self._strays_due_at: float | None = None
+        self._strays = Strays(context, self._create, self._ended_at)
 
     def wake_at(self) -> float | None:
-        moments = self._strays_due_at, self._dispatcher.wake_at() if self._stock.wishes else None
+        moments = self._strays.due_at, self._dispatcher.wake_at() if self._stock.wishes else None
         return min((at for at in moments if at is not None), default=None)
 
     def forget_deleted_configs(self) -> None:
@@ -87,10 +83,7 @@ class Preloaders:
 
     def refresh(self, now: float) -> None:
         """Call it only when every key is planned."""
-        self._strays_due_at = None
-        for uid, stray in list(self._history.strays.items()):
-            if stray.since is not None and self._context.synced(stray.key.namespace):
-                self._remove_stray(uid, stray, now)
+        self._strays.refresh(now)
         # One a step, as each ranks all the models that are short. The dispatcher asks for the next.
         if self._stock.wishes and (order := self._dispatcher.next_order(now)):
             self._start(order, now)
@@ -181,6 +174,7 @@ class Preloaders:
             self.gpu_seconds[config] = self.gpu_seconds.get(config, 0.0) + spent
         if pod.report and pod.report.error:
             self._note_failure(pod, job.wanted_for, pod.report.error, now)
+        self._strays.note_end(pod)
         for load, result in results:
             self.results[config, result.status] += was_watched
             if result.status is Status.LOADED:
@@ -240,61 +234,3 @@ class Preloaders:
         pod = Preloader(namespace, job.name, job, now)
         self._unsent[pod.ref] = preloader_pod(job, placement, owner, runs, claims=claims), claim
         self._reindex(None, pod, now)
-
-    def _remove_stray(self, uid: str, stray: Stray, now: float) -> None:
-        """Sees to a launcher whose preloader ended without saying that nothing is left awake."""
-        cluster, key = self._cluster, stray.key
-        launcher = next(
-            (each for each in cluster.occupancy.launchers(key) if each.uid == uid), None
-        )
-        pods = cluster.preloads.on(key.node)
-        if any(x.is_active and x.job.cleanup and x.job.cleanup.launcher == uid for x in pods):
-            return
-        assert stray.since is not None
-        is_clear = launcher is None or cluster.inventory.sleepers(launcher) is not None
-        tries = 1 if is_clear or launcher is None or launcher.idle else _MOST_CLEANUPS
-        if is_clear or (stray.cleanups and not stray.abandoned):
-            # The signature lags, whether an instance came or went.
-            cleaners = (self._ended_at.get(x.ref, 0.0) for x in pods if x.job.cleanup)
-            if (since := max(stray.since, *cleaners, 0.0)) != stray.since:
-                self._history.set_stray(uid, stray := structs.replace(stray, since=since))
-            pause = CONFIRMATION_SECONDS * 2 ** max(min(stray.cleanups, tries) - 1, 0)
-            if now < (due_at := since + pause):
-                self._strays_due_at = min(due_at, self._strays_due_at or due_at)
-                return
-        revision, config = (
-            cluster.revisions.get(key.config_ref),
-            cluster.configs.get(key.config_ref),
-        )
-        if is_clear or launcher is None:
-            self._history.set_stray(uid, None)
-            self._stock.changes += 1
-        elif stray.abandoned:
-            return
-        elif (
-            stray.cleanups >= tries
-            or not (revision and revision.template and config and key.node in cluster.types.nodes)
-            or (launcher.idle and cluster.occupancy.demand(key).waiting)
-        ):
-            self._history.set_stray(uid, structs.replace(stray, abandoned=True))
-            self._context.scheduler.mark(key, Priority.WAITING_REQUESTER)
-        else:
-            tried = structs.replace(stray, cleanups=stray.cleanups + 1, since=now)
-            self._history.set_stray(uid, tried)
-            cleanup = Cleanup(uid, launcher.address, stray.preloader)
-            # While it holds the instance's GPUs, or the launcher is bound, nobody can adopt it.
-            name, gpus = self._context.with_suffix("preloader-"), stray.gpus * launcher.idle
-            job = Job(
-                1,
-                name,
-                key.node,
-                key.config,
-                gpus,
-                expected=stray.expected * launcher.idle,
-                cleanup=cleanup,
-            )
-            wish = self._stock.wishes.get(Ref(key.namespace, stray.model))
-            like_launchers = placement_like(revision.template, revision.dry_run.tolerations)
-            placement = wish.placement if wish else like_launchers
-            owner = {"kind": "LauncherConfig", "name": key.config, "uid": config.meta.uid}
-            self._create(key.namespace, job, placement, owner, now)
