@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections import Counter, defaultdict
-from itertools import combinations
+from itertools import combinations, product
 
 from controller.sandbox.objects import annotation
 from tests.chaos.history import STEERING, apply_change, in_order
@@ -78,12 +78,16 @@ def unwanted_creates(changes, late=()):
 
     It cannot know of those in `late`, whose creates admission held, perhaps past a change of
     leader. Nor does it know what a restore of etcd has brought back until it has relisted.
+    Each watch has a lag of its own, so it may pair any recent policies with any recent node.
     """
     state, violations, born = defaultdict(dict), [], {}
     current, wanted_until, restored = Counter(), {}, -math.inf
+    former = defaultdict(list)  # by kind, its states, each with when it ended
     for change in in_order(changes):
         is_new = change.name not in state[change.kind]
         pod = (change.new or state["Pod"][change.name]) if change.kind == "Pod" else None
+        if pod is None:
+            former[change.kind].append((change.at, dict(state[change.kind])))
         apply_change(state, change)
         if pod and change.listed:
             restored = change.at
@@ -95,15 +99,28 @@ def unwanted_creates(changes, late=()):
             if not pod.by_populator or pod.stripped or pod.name in late or restored > horizon:
                 continue
             key = (pod.node, pod.config)
+            policies, nodes, configs = (
+                [state[kind], *(each for until, each in former[kind] if until >= horizon)]
+                for kind in ("LauncherPopulationPolicy", "Node", "LauncherConfig")
+            )
+            staged = {(x["next for"], x["image"]) for each in configs for x in each.values()}
             existing = sum(
                 each.live
+                and not (each.bound and (pod.config, pod.image) in staged)
                 and (each.config, each.hash) == (pod.config, pod.hash)
                 and ((each.by_populator and each.name not in late) or born[each.name] < horizon)
                 and (each.ready or born[each.name] > change.at - STUCK_SECONDS)
                 for each in state["Pod"].values()
             )
             recent = (n for (k, n), until in wanted_until.items() if k == key and until >= horizon)
-            if existing > (most := max([current[key], *recent])):
+            mixed = (
+                asked(written.values(), node).get(pod.config, 0)
+                for written, seen in product(policies, nodes)
+                if (node := seen.get(pod.node)) and not node["drained"]
+            )
+            if existing > current[key] and existing > (
+                most := max([current[key], *recent, *mixed])
+            ):
                 violations.append(
                     f"{pod.name} was launcher {existing} of {key}, which wanted {most}"
                 )

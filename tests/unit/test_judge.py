@@ -41,6 +41,22 @@ def test_a_create_beyond_what_was_recently_wanted_is_a_violation():
     assert len(judge.unwanted_creates(history(a, shrink, (60, *b[1:])))) == 1
 
 
+def test_a_create_may_answer_a_new_policy_on_a_node_whose_watch_lags():
+    a, b, c = ((41, "Pod", name, launcher(name)) for name in "abc")
+    raised, elsewhere = (40, POLICY, "p", policy(3)), NODE | {"labels": {"pool": "b"}}
+    assert judge.unwanted_creates(history((39, "Node", "n1", elsewhere), raised, a, b, c)) == []
+    assert judge.unwanted_creates(history((1, "Node", "n1", elsewhere), raised, a))
+
+
+def test_a_bound_launcher_of_the_staged_template_may_get_a_twin_too():
+    a, b, c = ((1, "Pod", name, launcher(name)) for name in "abc")
+    bound = (0, "Pod", "z", launcher("z")._replace(bound=True))
+    staged = (0, CONFIG, "c", config("2")), (0, CONFIG, "next", config("1", "c"))
+    assert judge.unwanted_creates(history(bound, *staged, a, b)) == []
+    assert judge.unwanted_creates(history(bound, *staged, a, b, c))
+    assert judge.unwanted_creates(history(bound, a, b))
+
+
 def test_a_write_under_anothers_lease_is_a_violation():
     def call(user, resource, received):
         return Call(user, "update", resource, "ns", "x", 200, False, received, None, None)
