@@ -56,7 +56,7 @@ async def measure(at_limit, past_limit):
         subject = Subject(f"{shlex.join(program_in(ROOT))} {FLAGS}", plane)
         try:
             await eventually(subject.ready, seconds=60)
-            wanted = NODES * sum(at_limit[0].values())
+            wanted = int(at_limit[1].get("total", NODES * sum(at_limit[0].values())))
             taken = await seconds_until(admin, "at", *at_limit, lambda x: x.get("wanted") == wanted)
             refused = await seconds_until(admin, "past", *past_limit, lambda x: x.get("errors"))
             stall = await subject.metric("fma_populator_longest_stall_seconds")
