@@ -16,7 +16,7 @@ from controller.model.instances import Binding
 from controller.model.names import Ref
 from controller.model.pods import decode_watched_pod
 from controller.model.preloaders import Preloader
-from controller.model.preloads import Report
+from controller.model.preloads import Report, Result, Status
 from controller.model.quantity import UNIT
 from controller.sandbox import objects
 from controller.simulation.loads import Arrival
@@ -240,6 +240,23 @@ def end(world, pod, **fields):
         world.preloaders._update(pod, **fields)
     else:
         world.agenda.change(world.preloaders.pods.pop(pod.record.name).record, None)
+
+
+@pytest.mark.parametrize(
+    ("status", "lag"), [(Status.FAILED, 2), (Status.FAILED, 60), (Status.SKIPPED, 2)]
+)
+def test_a_signature_that_lags_behind_a_canarys_unfinished_load_proves_nothing(status, lag):
+    given = scenario(1, 1, 1, spares=1, gpu_order="dra", rollout=Rollout(100, True))
+    world = Simulation(replace(given, times=given.times._replace(signature_lag=lag)), BEGAN)
+    world.play([start(0, duration=1)])
+    while not (pods := [x for x in world.preloaders.pods.values() if x.record.job.staged]):
+        world.run_until(world.agenda.now + 1)
+    world.run_until(world.agenda.now + 70)
+    (pod,), launcher = pods, world.launchers.by_name[pods[0].record.job.loads[0].address]
+    world.launchers.drop(launcher, launcher.instances[0].id)
+    end(world, pod, finished=True, report=Report(1, pod.gpus, (Result(status),)))
+    world.run_until(world.agenda.now + 30)
+    assert world.engine.cluster.history.carried == {}
 
 
 def test_the_report_of_one_that_crashed_does_not_prove_that_nothing_is_left():

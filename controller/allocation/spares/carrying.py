@@ -2,16 +2,18 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
 from controller.allocation.sleepers import Sleeper
 from controller.allocation.spares.sites import NO_FREE_GPU, Order, Site
-from controller.allocation.spares.stock import Stock
+from controller.allocation.spares.stock import CONFIRMATION_SECONDS, Stock
 from controller.allocation.spares.wishes import Wish
 from controller.launcher.template import Template
 from controller.model.names import Key
 from controller.model.pods import Models
+from controller.model.server_configs import ServerConfig
 from controller.state.cluster import Cluster
 from controller.state.counting import index, put
 
@@ -37,6 +39,7 @@ class Carrying:
         self._states: dict[str, dict[Key, Carry]] = {}  # by node
         self._proofs: dict[str, set[tuple[str, str]]] = {}  # by node: template and hardware
         self._proven: dict[tuple[str, str], set[str]] = {}  # the same, the other way round
+        self._unsure: dict[str, dict[Key, float]] = {}  # by node: since when
 
     def state(self, key: Key) -> Carry:
         return self._states[key.node].get(key, CARRIED) if key.node in self._states else CARRIED
@@ -44,11 +47,12 @@ class Carrying:
     def update(self, node: str, now: float) -> tuple[set[Key], list[float]]:
         """Returns the keys to plan again, and when time alone may change the answer."""
         cluster, before, moments = self._cluster, self._states.get(node, {}), list[float]()
-        if not (self._stock.wishes or before or node in self._proofs):
+        if not (self._stock.wishes or before or node in self._proofs or node in self._unsure):
             return set(), moments
         keys = cluster.occupancy.keys_on(node) if node in cluster.types.nodes else ()
         staging = {key: template for key in keys if (template := self._template(key))}
         self._note_proofs(node, staging)
+        self._note_unsure(node, staging, now)
         states = {key: self._state(key, each, now, moments) for key, each in staging.items()}
         states = {key: each for key, each in states.items() if each != CARRIED}
         put(self._states, node, states or None)
@@ -104,6 +108,26 @@ class Carrying:
             index(self._proven, proof, node, proof in proofs)
         put(self._proofs, node, proofs or None)
 
+    def _note_unsure(self, node: str, staging: dict[Key, Template], now: float) -> None:
+        """Finds the staged launchers whose signatures still show a load that was given up."""
+        cluster, before = self._cluster, self._unsure.get(node, {})
+        unsure = {
+            key: before.get(key, now)
+            for key, template in staging.items()
+            if not any(x.is_active and x.key == key for x in cluster.preloads.on(node))
+            for each in cluster.occupancy.launchers(key)
+            if each.template_hash == template.hash and each.models is Models.SOME
+            if cluster.inventory.sleepers(each) is None
+        }
+        put(self._unsure, node, unsure or None)
+
+    def _failure(self, models: Iterable[ServerConfig], template: Template) -> tuple[str, float]:
+        """Returns why one of the models does not load in the template, and its next try."""
+        for model in models:
+            if failure := self._cluster.history.preload_failure(model, template.hash):
+                return f"{model.name} cannot be loaded: {failure.message}", failure.retry_at
+        return "", 0.0
+
     def _state(self, key: Key, template: Template, now: float, moments: list[float]) -> Carry:
         cluster, history = self._cluster, self._cluster.history
         launchers = [each for each in cluster.occupancy.launchers(key) if each.live]
@@ -124,13 +148,21 @@ class Carrying:
         order = self.order(key, 1, 0, now)
         if isinstance(order, Order):
             self.due[key] = None
-            failure = history.preload_failure(order.wish.model, template.hash)
-            if failure and holds:
-                moments.append(failure.retry_at)
-                return Carry(True, f"{order.wish.model.name} cannot be loaded: {failure.message}")
-            return Carry(pending=holds)
+            failure, retry_at = self._failure([order.wish.model] if holds else [], template)
+            moments.append(retry_at)
+            return Carry(holds, failure)
         if holds and order == NO_FREE_GPU:
             return Carry(is_busy=True)
+        if holds and order:
+            # No canary can be loaded here just now, which undoes no earlier failure.
+            refs = sorted(self._stock.by_config[key.config_ref])
+            failure, _ = self._failure((self._stock.wishes[x].model for x in refs), template)
+            if failure:
+                return Carry(True, failure)
+        since = self._unsure.get(key.node, {}).get(key, -math.inf)
+        if holds and now < since + CONFIRMATION_SECONDS:
+            moments.append(since + CONFIRMATION_SECONDS)
+            return Carry(pending=True)
         if holds:
             nodes = done if digest == template.hash else set()
             nodes.add(key.node)
