@@ -27,8 +27,9 @@ from controller.sandbox.processes import isolated_environment
 from controller.state.options import Options
 from tests.support.audit import WRITES, AuditLog
 from tests.support.clocks import ManualClock
+from tests.support.forked import run_command
 from tests.support.proxy import FaultProxy
-from tests.support.replica import COMMAND, Replica, samples, total
+from tests.support.replica import Replica, samples, total
 from tests.support.waiting import background, eventually
 
 POLICY, CONFIG = "LauncherPopulationPolicy", "LauncherConfig"
@@ -219,7 +220,8 @@ class World:
 
     async def cli(self, *arguments, stdin=None):
         kubeconfig = self.plane.api.kubeconfig("populator-b", namespace=self.namespace)
-        return await run_program(*COMMAND, *arguments, f"--kubeconfig={kubeconfig}", stdin=stdin)
+        words = [*map(str, arguments), f"--kubeconfig={kubeconfig}"]
+        return await asyncio.to_thread(run_command, words, stdin or "", isolated_environment(), 200)
 
     async def kubectl(self, *arguments, stdin=None, cwd=None):
         kubeconfig = self.plane.api.kubeconfig(namespace=self.namespace)
