@@ -184,7 +184,8 @@ class Starts:
             contents = inventory.contents[uid]
             is_here = contents.key.node == requester.node
             in_use = self._cluster.gpus.taken(contents.key.node) - set(requester.gpus)
-            launcher = next(each for each in occupancy.launchers(contents.key) if each.uid == uid)
+            launcher = occupancy.launcher(contents.key, uid)
+            assert launcher
             for instance in (each for each in contents.running or () if each.digest == digest):
                 if instance.id == contents.awake:
                     found.add(Miss.IN_USE)

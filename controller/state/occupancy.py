@@ -50,6 +50,9 @@ class Occupancy:
         site = self._site(key.namespace, key.node)
         return site.launchers.get(key.config, ()) if site else ()
 
+    def launcher(self, key: Key, uid: str) -> Launcher | None:
+        return next((each for each in self.launchers(key) if each.uid == uid), None)
+
     def demand(self, key: Key) -> Demand:
         site = self._site(key.namespace, key.node)
         return site.demand.get(key.config, NO_DEMAND) if site else NO_DEMAND
@@ -60,6 +63,10 @@ class Occupancy:
 
     def has_unschedulable(self, node: str) -> bool:
         return node in self._unschedulable
+
+    def has_waiting(self, node: str) -> bool:
+        """Whether a requester there, of any config, waits for a launcher."""
+        return any(self.demand(key).waiting for key in self.keys_on(node))
 
     def nodes(self) -> Collection[str]:
         return self._sites.keys()

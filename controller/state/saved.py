@@ -267,7 +267,7 @@ def _restore_models(cluster: Cluster, config: Ref, entry: _Config, now: float) -
                 for digest, x in failures.items()
             }
     for uid, stray in entry.strays.items():
-        exists = any(each.uid == uid for each in cluster.occupancy.launchers(stray.key))
+        exists = cluster.occupancy.launcher(stray.key, uid) is not None
         if exists and stray.key.config_ref == config and uid not in history.strays:
             is_running = Ref(config.namespace, stray.preloader) in cluster.preloads.pods
             history.set_stray(uid, None if is_running else structs.replace(stray, since=now))

@@ -9,7 +9,14 @@ import anyio
 from cache.errors import ApiError
 from controller.sandbox import objects
 from tests.chaos.faults import until
-from tests.support.preloading import PRELOADERS, PRIORITY_CLASS, harm_done, left_awake, model
+from tests.support.preloading import (
+    PRELOADERS,
+    PRIORITY_CLASS,
+    awake_unbound,
+    harm_done,
+    left_awake,
+    model,
+)
 
 NODES = [f"preloaded{number}" for number in range(3)]
 STRAY_SECONDS = 60
@@ -65,9 +72,7 @@ class Preloads:
 
     async def _busy_preloader(self):
         await self._edit(self._random.choice(_MODELS[:2]))
-        with anyio.move_on_after(5):
-            while not left_awake(self._cluster.preloaded_binders[-1]):
-                await anyio.sleep(0.05)
+        await until(self.unsettled, 5)
         return next(iter(self._cluster.kubelet.containers.values()), None)
 
     async def _kill(self):
@@ -86,10 +91,8 @@ class Preloads:
         present = {objects.name_of(pod) for pod in pods}
         return [
             f"{each.model} stayed awake for {STRAY_SECONDS} s after its preloader had gone"
-            for uid, each in binder.awake()
-            if each.config
-            and each.config["annotations"]["preloader"] not in present
-            and objects.annotation(binder.pods[uid], "instance-id") != each.id
+            for _, each in awake_unbound(binder)
+            if each.config and each.config["annotations"]["preloader"] not in present
         ]
 
     async def _delete(self):

@@ -17,12 +17,19 @@ def model(name, port, spares=None, options="", config="vllm"):
     return objects.server_config(name, config, port, f"--model {name} {options}".strip(), notes)
 
 
-def left_awake(binder):
+def awake_unbound(binder):
     """The instances that use their GPUs, though no launcher is bound for them."""
     return [
-        f"{each.model} was left awake in {objects.name_of(binder.pods[uid])}"
+        (binder.pods[uid], each)
         for uid, each in binder.awake()
         if objects.annotation(binder.pods[uid], "instance-id") != each.id
+    ]
+
+
+def left_awake(binder):
+    return [
+        f"{each.model} was left awake in {objects.name_of(launcher)}"
+        for launcher, each in awake_unbound(binder)
     ]
 
 

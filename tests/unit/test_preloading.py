@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 from random import Random
 
 import pytest
-from msgspec import structs
 
 from controller.model import names
 from controller.model.annotations import Amount
@@ -293,8 +292,6 @@ def test_an_idle_launcher_goes_at_once_unless_its_cleanup_removed_the_instance(e
 
 def test_a_launcher_that_is_bound_before_it_can_be_deleted_gets_more_cleanups():
     world, launcher = after_a_cleanup(finished=True, report=Report(1))
-    strays = world.engine.cluster.history.strays
-    strays[launcher.record.uid] = structs.replace(strays[launcher.record.uid], abandoned=True)
     world.launchers.update(launcher, requester="uid name")
     assert any(each.cleanup for each in jobs_within(world, 30))
     assert launcher.exists

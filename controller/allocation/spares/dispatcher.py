@@ -237,10 +237,7 @@ class Dispatcher:
             )
         if any(each.job.node == node for each in under_way):
             return IN_LINE
-        is_starting = (
-            cluster.occupancy.demand(key).waiting for key in cluster.occupancy.keys_on(node)
-        )
-        if any(is_starting) or self.is_needed_by_requester(node, now):
+        if cluster.occupancy.has_waiting(node) or self.is_needed_by_requester(node, now):
             return "a requester is waiting"
         return ""
 

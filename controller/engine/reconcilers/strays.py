@@ -31,6 +31,7 @@ class Strays:
         self.due_at: float | None = None
         self._context, self._cluster = context, context.cluster
         self._history, self._stock = context.cluster.history, context.allocator.stock
+        self._occupancy = context.cluster.occupancy
         self._create, self._ended_at = create, ended_at
 
     def refresh(self, now: float) -> None:
@@ -44,19 +45,18 @@ class Strays:
         uid = pod.job.cleanup.launcher if pod.job.cleanup else ""
         stray = self._history.strays.get(uid)
         if stray and stray.cleanups and stray.key == pod.key:
-            if (pod.report and pod.report.cleaned) or self._is_clear(self._launcher(uid, stray)):
+            launcher = self._occupancy.launcher(stray.key, uid)
+            if (pod.report and pod.report.cleaned) or self._is_clear(launcher):
                 self._history.set_stray(uid, structs.replace(stray, abandoned=False))
             else:
                 self._abandon(uid, stray)
-
-    def _launcher(self, uid: str, stray: Stray) -> Launcher | None:
-        return next((x for x in self._cluster.occupancy.launchers(stray.key) if x.uid == uid), None)
 
     def _is_clear(self, launcher: Launcher | None) -> bool:
         return launcher is None or self._cluster.inventory.sleepers(launcher) is not None
 
     def _see_to(self, uid: str, stray: Stray, now: float) -> None:
-        launcher, pods = self._launcher(uid, stray), self._cluster.preloads.on(stray.key.node)
+        launcher = self._occupancy.launcher(stray.key, uid)
+        pods = self._cluster.preloads.on(stray.key.node)
         if any(x.is_active and x.job.cleanup and x.job.cleanup.launcher == uid for x in pods):
             return
         assert stray.since is not None
@@ -79,15 +79,10 @@ class Strays:
             self._stock.changes += 1
         elif (
             stray.cleanups >= tries
-            or (launcher.idle and (stray.abandoned or self._is_in_demand(launcher.node)))
+            or (launcher.idle and (stray.abandoned or self._occupancy.has_waiting(launcher.node)))
             or not self._send_cleanup(launcher, stray, now)
         ):
             self._abandon(uid, stray)
-
-    def _is_in_demand(self, node: str) -> bool:
-        """Whether a requester there, of any config, is about to use a GPU."""
-        occupancy = self._cluster.occupancy
-        return any(occupancy.demand(key).waiting for key in occupancy.keys_on(node))
 
     def _abandon(self, uid: str, stray: Stray) -> None:
         if not stray.abandoned:
