@@ -4,4 +4,4 @@ description: Keeps warm launcher Pods on GPU nodes for llm-d fast model actuatio
 type: application
 version: 0.3.0
 appVersion: 0.3.0
-kubeVersion: ">=1.27.0-0"
+kubeVersion: ">=1.31.0-0"

@@ -28,8 +28,11 @@
   resources: [events]
   verbs: [create]
 - apiGroups: [""]
-  resources: [resourcequotas]
+  resources: [resourcequotas, limitranges]
   verbs: [list, watch]
+- apiGroups: [metrics.k8s.io]
+  resources: [pods]
+  verbs: [get]
 {{- if or (eq (toString (index .Values.settings "steer-devices")) "true") (dig "resourceSlices" true .Values.rbac) }}
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaims]
