@@ -24,6 +24,7 @@ _DRIVER_UPGRADE: DrainLabels = tuple(
     ("nvidia.com/gpu-driver-upgrade-state", f"{step}-required")
     for step in ("cordon", "wait-for-jobs", "pod-deletion", "drain", "pod-restart", "validation")
 )
+_GKE_SHARING = "cloud.google.com/gke-gpu-sharing-strategy"
 _PRODUCT_LABELS = (
     "nvidia.com/gpu.product",
     "amd.com/gpu.product-name",
@@ -85,8 +86,22 @@ class Node(Struct, frozen=True):
         """How many requesters its device plugin puts on one GPU, as by time-slicing."""
         replicas, cards = (self.number(f"{names.NVIDIA_GPU}.{x}") for x in ("replicas", "count"))
         offered = self.allocatable.get(names.NVIDIA_GPU, 0) // UNIT
-        is_split = self.labels.get("nvidia.com/mig.strategy") == "single"
-        return replicas or (offered // cards if cards and not is_split else 0) or 1
+        if self.labels.get(_GKE_SHARING):
+            replicas = self.number("cloud.google.com/gke-max-shared-clients-per-gpu")
+        return max(replicas, offered // cards if cards and not self._is_partitioned else 0, 1)
+
+    @property
+    def has_whole_gpus(self) -> bool:
+        """Whether each `nvidia.com/gpu` that it offers is a GPU, not a share or a partition."""
+        is_shared = self.shares_per_gpu > 1 or self.labels.get(_GKE_SHARING)
+        return not (is_shared or self._is_partitioned)
+
+    @property
+    def _is_partitioned(self) -> bool:
+        # `single` is the GPU Operator's default, also on nodes where MIG is off.
+        is_single = self.labels.get("nvidia.com/mig.strategy") == "single"
+        is_mig = is_single and "-MIG-" in self.labels.get(f"{names.NVIDIA_GPU}.product", "")
+        return is_mig or bool(self.labels.get("cloud.google.com/gke-gpu-partition-size"))
 
     def number(self, label: str) -> int:
         text = self.labels.get(label, "")

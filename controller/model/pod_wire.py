@@ -33,6 +33,7 @@ class Annotations(Struct, gc=False):
     steer: str = field(default="", name=names.STEER)
     binder_status: str = field(default="", name=names.BINDER_STATUS)
     preload_job: str = field(default="", name=names.PRELOAD_JOB)
+    loading: str = field(default="", name=names.OURS + "loading")
     gpu_fraction: str = field(default="", name="gpu-fraction")
     gpu_memory: str = field(default="", name="gpu-memory")
 
@@ -65,9 +66,10 @@ class Condition(Struct, rename="camel", gc=False):
     last_transition_time: datetime | None = None
 
 
-class _Detail(Struct, gc=False):
+class _Detail(Struct, rename="camel", gc=False):
     reason: str = ""
     message: str = ""
+    finished_at: datetime | None = None
 
 
 class _State(Struct, gc=False):
@@ -109,13 +111,13 @@ class _Container(Struct, rename="camel", gc=False):
     restart_policy: str = ""
 
 
-class _Gate(Struct, gc=False):
+class _Named(Struct, gc=False):
     name: str = ""
 
 
 class Spec(Struct, rename="camel", gc=False):
     node_name: str = ""
-    scheduling_gates: tuple[_Gate, ...] = ()
+    scheduling_gates: tuple[_Named, ...] = ()
     affinity: Raw = _ABSENT
     containers: tuple[_Container, ...] | None = None
     init_containers: tuple[_Container, ...] = ()
@@ -125,6 +127,7 @@ class Spec(Struct, rename="camel", gc=False):
     node_selector: Raw = _ABSENT
     scheduler_name: str = ""
     runtime_class_name: str = ""
+    resource_claims: tuple[_Named, ...] = ()
 
     def requests(self) -> Requests:
         """Launchers of one template agree on these fields, so they share one computation."""

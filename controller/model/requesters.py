@@ -10,6 +10,7 @@ from controller.model import names, pod_wire
 from controller.model.duration import epoch
 from controller.model.names import Ref
 from controller.model.placements import Labels, Placement, placement_of
+from controller.model.requests import Requests
 
 _MOST_GPUS = 64
 _ASLEEP_LABEL = re.compile(rf'"({re.escape(names.ASLEEP_PREFIX)}[-\w.]+)"'.encode())
@@ -35,6 +36,9 @@ class Requester(Struct, frozen=True, gc=False):
     opts_out: bool = False
     error: str = ""
     """What the binder has written on it."""
+    requests: Requests = ()
+    has_claims: bool = False
+    """Its Pod has ResourceClaims."""
 
     @property
     def model(self) -> Ref:
@@ -50,6 +54,8 @@ class InactiveRequester(Struct, frozen=True, gc=False):
     ending: bool = False
     waiting: str = ""
     """Why it is not scheduled, once someone has said so."""
+    unschedulable: bool = False
+    """The scheduler has tried to place it, and failed. That is never so while it is gated."""
 
     @property
     def namespace(self) -> str:
@@ -81,12 +87,16 @@ def decode_requester(pod: pod_wire.Pod) -> Requester | InactiveRequester:
         workload=intern(_workload(meta)),
         opts_out=notes.steer.lower() == "false",
         error=_binder_error(notes.binder_status),
+        requests=pod.spec.requests(),
+        has_claims=bool(pod.spec.resource_claims),
     )
     if meta.deletion_timestamp:
         deleted_at = meta.deletion_timestamp.timestamp() - meta.deletion_grace_period_seconds
         return InactiveRequester(requester, deleted_at, ending=True)
     if not requester.node:
-        return InactiveRequester(requester, created, waiting=pod.unschedulable or pod.waiting)
+        failed = bool(pod.unschedulable) and not pod.spec.scheduling_gates
+        waiting = pod.unschedulable if failed else pod.waiting
+        return InactiveRequester(requester, created, waiting=waiting, unschedulable=failed)
     return requester
 
 

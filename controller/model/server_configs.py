@@ -1,7 +1,6 @@
 """InferenceServerConfigs, which we also call models."""
 
 import hashlib
-import re
 from collections.abc import Mapping
 
 import msgspec
@@ -14,14 +13,11 @@ from controller.model.fields import Json, as_map, as_text
 from controller.model.label_selector import Expression, parse_label_selector
 from controller.model.names import Ref
 from controller.model.schedules import Schedule, read_schedule
+from controller.model.vllm_options import DEFAULT_GPU_MEMORY_UTILIZATION, parse_vllm_options
 from controller.model.wire import ANYTHING, Encoded, decode_as, split_custom
 
 _SPARES = syntax.whole_number(1000)
 _SELECTOR = Syntax(parse_label_selector, 'a label selector such as "pool=a,zone in (x,y)"')
-_PARALLEL_SIZES = [
-    re.compile(rf"(?:^|\s)(?:--{kind}[-_]parallel[-_]size|-{kind[0]}p)[=\s]+(\d{{1,3}})\b")
-    for kind in ("tensor", "pipeline")
-]
 
 
 class PreloadOptions(Struct, frozen=True):
@@ -57,6 +53,11 @@ class ServerConfig(Struct, frozen=True):
     server: Json = {}
     """Its `modelServerConfig`, without empty fields."""
     preload: PreloadOptions = PreloadOptions()
+    gpus: int = 1
+    """How many one instance takes, by its options."""
+    gpu_memory_utilization: float = DEFAULT_GPU_MEMORY_UTILIZATION
+    has_sleep_mode: bool = True
+    """Its options turn vLLM's sleep mode on, or name a file that could."""
 
     @property
     def ref(self) -> Ref:
@@ -71,12 +72,6 @@ class ServerConfig(Struct, frozen=True):
         port = self.server.get("port")
         return port if isinstance(port, int) else 0
 
-    @property
-    def gpus(self) -> int:
-        """How many its options ask for: the tensor times the pipeline parallel size."""
-        tensor, pipeline = ((each.findall(self.options) or [1])[-1] for each in _PARALLEL_SIZES)
-        return max(int(tensor) * int(pipeline), 1)
-
 
 def decode_server_config(encoded: Encoded) -> ServerConfig:
     meta, encoded_spec, _ = split_custom(encoded)
@@ -88,7 +83,8 @@ def decode_server_config(encoded: Encoded) -> ServerConfig:
     digest = hashlib.sha256(msgspec.json.encode(server, order="sorted")).hexdigest()[:16]
     options = f"{server.get('options', '')} --port {server.get('port', 0)}"
     preload = _preload_options(meta.annotations)
-    return ServerConfig(*meta.ref, config, digest, options, meta.uid, server, preload)
+    vllm = parse_vllm_options(options)._asdict()
+    return ServerConfig(*meta.ref, config, digest, options, meta.uid, server, preload, **vllm)
 
 
 def _preload_options(annotations: Mapping[str, str]) -> PreloadOptions:
