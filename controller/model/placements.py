@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from controller.model import names, pod_wire
+from controller.model.charges import Charge
 from controller.model.label_selector import Expression
 from controller.model.nodes import Node, Toleration
 from controller.model.quantity import UNIT
@@ -41,10 +42,18 @@ class Placement(Struct, frozen=True, omit_defaults=True):
     """The part of a GPU that it asks KAI for."""
     gpu_mebibytes: int = 0
     """The same, given as memory."""
+    pod_charge: Charge = Charge()
+    """What its Pod costs a quota, without its claims."""
 
     @property
     def shares_gpus(self) -> bool:
         return bool(self.fraction or self.gpu_mebibytes)
+
+    def charge(self, gpus: int, *, claims: bool) -> Charge:
+        """Estimates what the next requester costs a quota, if it takes this many GPUs."""
+        if self.shares_gpus:
+            return self.pod_charge
+        return self.pod_charge.with_gpus(gpus, claims=claims)
 
     def selects(self, node: Node) -> bool:
         return all(node.labels.get(key) == value for key, value in self.node_selector) and (
@@ -89,6 +98,7 @@ def placement_of(pod: pod_wire.Pod, gpus_given: int = 0) -> Placement:
             decode_as(_AFFINITY, spec.affinity).nodes.required.terms,
             _number(notes.gpu_fraction, 1),
             int(_number(notes.gpu_memory, 2**31)),
+            spec.charge(),
         )
     )
 

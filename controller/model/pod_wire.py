@@ -1,16 +1,17 @@
 """The fields of a Pod that we read, as the API server sends them."""
 
 from datetime import datetime
-from functools import lru_cache
 
 import msgspec
 from msgspec import Raw, Struct, field
 
 from controller.model import names
+from controller.model.charges import Charge, charge_of
 from controller.model.duration import epoch
 from controller.model.fields import InvalidError
 from controller.model.nodes import Toleration
 from controller.model.requests import Requests, requests_of
+from controller.model.sharing import BoundedCache
 from controller.model.wire import Encoded, decode_as
 
 _ABSENT = Raw(b"{}")
@@ -128,12 +129,27 @@ class Spec(Struct, rename="camel", gc=False):
     scheduler_name: str = ""
     runtime_class_name: str = ""
     resource_claims: tuple[_Named, ...] = ()
+    priority_class_name: str = ""
+    active_deadline_seconds: int | None = None
 
     def requests(self) -> Requests:
         """Launchers of one template agree on these fields, so they share one computation."""
+        return _requests(msgspec.json.encode(self._sized()))
+
+    def charge(self) -> Charge:
+        """Returns what the Pod costs a quota, without its claims."""
+        sized = self._sized()
+        sized.priority_class_name = self.priority_class_name
+        sized.active_deadline_seconds = self.active_deadline_seconds
+        # Steering gives each model an affinity of its own, which would defeat the cache.
+        if b'"namespace' in bytes(self.affinity):
+            sized.affinity = self.affinity
+        return _charge(msgspec.json.encode(sized))
+
+    def _sized(self) -> "Spec":
         sized = Spec("", (), _ABSENT, self.containers, self.init_containers, self.resources)
         sized.overhead = self.overhead
-        return _requests(msgspec.json.encode(sized))
+        return sized
 
 
 class Pod(Struct, gc=False):
@@ -211,16 +227,24 @@ def labels_we_sent(encoded: Encoded) -> set[str]:
     return {label.removeprefix("f:") for metadata in ours for label in metadata.labels}
 
 
-@lru_cache(maxsize=256)
+@BoundedCache
 def shared_tolerations(encoded: bytes) -> tuple[Toleration, ...]:
     """Launchers of one template agree on them, so they share one copy."""
     return decode_as(_TOLERATIONS, encoded)
 
 
-@lru_cache(maxsize=1024)
+@BoundedCache
 def _requests(sized: bytes) -> Requests:
     try:
         return requests_of(msgspec.json.decode(sized))
     except (InvalidError, AttributeError, TypeError):
         # An absurd amount must not make the launcher itself unreadable.
         return requests_of({})
+
+
+@BoundedCache
+def _charge(sized: bytes) -> Charge:
+    try:
+        return charge_of({"spec": msgspec.json.decode(sized)})
+    except (InvalidError, AttributeError, TypeError):
+        return Charge()

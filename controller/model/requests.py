@@ -1,5 +1,7 @@
 """What a Pod takes of its node, by the scheduler's arithmetic."""
 
+from collections import ChainMap
+
 from controller.model.fields import Json
 from controller.model.quantity import UNIT, parse_quantity
 
@@ -14,17 +16,13 @@ HOST_PORT = "host port"
 
 def requested(spec: Json, resource: str) -> int:
     """Returns the amount in billionths."""
-    running = sum(_asked_by(container, resource) for container in spec.get("containers") or ())
-    sidecars = peak = 0
-    for container in spec.get("initContainers", ()):
-        asked = _asked_by(container, resource)
-        peak = max(peak, sidecars + asked)
-        if container.get("restartPolicy") == "Always":
-            sidecars += asked
-    containers = max(running + sidecars, peak)
-    whole_pod = spec.get("resources", {}).get("requests", {}).get(resource)
-    overhead = parse_quantity(spec.get("overhead", {}).get(resource, 0)).nanos
-    return (containers if whole_pod is None else parse_quantity(whole_pod).nanos) + overhead
+    return _total(spec, resource, "requests") + _overhead(spec, resource)
+
+
+def limit_of(spec: Json, resource: str) -> int:
+    """Returns the sum of the limits that are set, in billionths."""
+    total = _total(spec, resource, "limits")
+    return total + _overhead(spec, resource) if total else 0
 
 
 def requests_of(spec: Json) -> Requests:
@@ -37,11 +35,26 @@ def requests_of(spec: Json) -> Requests:
     return tuple(sorted((name, amount) for name, amount in amounts.items() if amount > 0))
 
 
-def _amounts(owner: Json) -> Json:
+def _total(spec: Json, resource: str, side: str) -> int:
+    if (whole_pod := spec.get("resources", {}).get(side, {}).get(resource)) is not None:
+        return parse_quantity(whole_pod).nanos
+
+    def amount_of(container: Json) -> int:
+        return parse_quantity(_amounts(container, side).get(resource, 0)).nanos
+
+    sidecars = peak = 0
+    for container in spec.get("initContainers", ()):
+        peak = max(peak, sidecars + amount_of(container))
+        if container.get("restartPolicy") == "Always":
+            sidecars += amount_of(container)
+    return max(sum(map(amount_of, spec.get("containers") or ())) + sidecars, peak)
+
+
+def _overhead(spec: Json, resource: str) -> int:
+    return parse_quantity(spec.get("overhead", {}).get(resource, 0)).nanos
+
+
+def _amounts(owner: Json, side: str = "requests") -> ChainMap[str, object]:
     """A limit with no request is a request too."""
     resources = owner.get("resources", {})
-    return {**resources.get("limits", {}), **resources.get("requests", {})}
-
-
-def _asked_by(container: Json, resource: str) -> int:
-    return parse_quantity(_amounts(container).get(resource, 0)).nanos
+    return ChainMap(resources.get(side, {}), resources.get("limits", {}))
