@@ -34,7 +34,7 @@ from controller.planning.plans import Decision
 from controller.reporting.counts import CountIndex
 from controller.reporting.readiness import Assessment, assess, pool_is_ready
 from controller.runtime.client_identity import user_agent
-from controller.runtime.kinds import BUDGETS, QUOTAS, RESOURCE_CLAIMS
+from controller.runtime.kinds import BUDGETS, LIMIT_RANGES, QUOTAS, RESOURCE_CLAIMS
 from controller.runtime.server_clock import ServerClock
 from controller.runtime.settings import ALL_NAMESPACES
 from controller.runtime.telemetry.health import Health
@@ -45,7 +45,7 @@ from controller.state.options import Options
 from controller.state.revisions import DryRun, DryRunResult
 
 _NAMESPACES = Resource("v1", "namespaces", namespaced=False)
-_DISPENSABLE = (BUDGETS, QUOTAS, RESOURCE_CLAIMS)
+_DISPENSABLE = (BUDGETS, LIMIT_RANGES, QUOTAS, RESOURCE_CLAIMS)
 
 
 class Inspector:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from controller.model.configs import Config
 from controller.model.devices import DeviceClaim, DeviceClass, ResourceSlice
 from controller.model.disruption_budgets import DisruptionBudget
+from controller.model.limit_ranges import LimitRange
 from controller.model.names import Ref
 from controller.model.nodes import Node
 from controller.model.pod_groups import PodGroup
@@ -26,6 +27,7 @@ Record = (
     | InactiveRequester
     | Preloader
     | Quota
+    | LimitRange
     | DeviceClaim
     | GoPopulator
     | Orphan

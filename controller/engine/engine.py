@@ -23,6 +23,7 @@ from controller.engine.writes import Outcome, Write
 from controller.model.configs import Config
 from controller.model.devices import DeviceClaim, DeviceClass, ResourceSlice
 from controller.model.disruption_budgets import DisruptionBudget
+from controller.model.limit_ranges import LimitRange
 from controller.model.names import Key
 from controller.model.nodes import Node
 from controller.model.pod_groups import PodGroup
@@ -145,6 +146,8 @@ class Engine:
                 cluster.pods.inactive_changed(old, new)
             case Quota():
                 cluster.apply_quota(old, new)
+            case LimitRange():
+                cluster.apply_limit_range(old, new)
             case DeviceClass():
                 cluster.apply_device_class(old, new)
             case DisruptionBudget():

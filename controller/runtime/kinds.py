@@ -12,6 +12,7 @@ from controller.model import names
 from controller.model.configs import decode_config
 from controller.model.devices import decode_claim, decode_device_class, decode_slice
 from controller.model.disruption_budgets import decode_budget
+from controller.model.limit_ranges import decode_limit_range
 from controller.model.nodes import decode_node
 from controller.model.pod_groups import decode_group
 from controller.model.pods import decode_watched_pod
@@ -29,9 +30,18 @@ DEVICE_CLASSES = Resource("resource.k8s.io/v1", "deviceclasses", namespaced=Fals
 BUDGETS = Resource("policy/v1", "poddisruptionbudgets")
 RESOURCE_CLAIMS = Resource("resource.k8s.io/v1", "resourceclaims")
 QUOTAS = Resource("v1", "resourcequotas")
+LIMIT_RANGES = Resource("v1", "limitranges")
 CONFIG_MAPS = Resource("v1", "configmaps")
 
-OPTIONAL = (BUDGETS, QUOTAS, RESOURCE_CLAIMS, POD_GROUPS, RESOURCE_SLICES, DEVICE_CLASSES)
+OPTIONAL = (
+    BUDGETS,
+    QUOTAS,
+    LIMIT_RANGES,
+    RESOURCE_CLAIMS,
+    POD_GROUPS,
+    RESOURCE_SLICES,
+    DEVICE_CLASSES,
+)
 """A cluster may lack their API, or deny us the permission."""
 
 
@@ -64,5 +74,6 @@ def watched_kinds(options: Options) -> list[WatchedKind]:
         WatchedKind(RESOURCE_SLICES, decode_slice, gather=0.25),
         WatchedKind(RESOURCE_CLAIMS, decode_claim, gather=0.05, everywhere=True),
         WatchedKind(QUOTAS, decode_quota, gather=0.25),
+        WatchedKind(LIMIT_RANGES, decode_limit_range),
         *([WatchedKind(DEVICE_CLASSES, decode_device_class)] if options.steer_devices else []),
     ]

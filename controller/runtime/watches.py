@@ -20,6 +20,7 @@ from controller.runtime.broadcast import Broadcast
 from controller.runtime.kinds import (
     BUDGETS,
     DEVICE_CLASSES,
+    LIMIT_RANGES,
     OPTIONAL,
     POD_GROUPS,
     QUOTAS,
@@ -184,7 +185,7 @@ class Caches:
         has_gangs = any(template and template.gang for template in templates)
         options = self.engine.cluster.options
         needs = {POD_GROUPS: has_gangs, BUDGETS: options.bound_launcher_budget}
-        needs[QUOTAS] = bool(options.preloader_image)
+        needs[QUOTAS] = needs[LIMIT_RANGES] = bool(options.preloader_image)
         for informer in self.informers:
             needed = needs.get(informer.scope.resource, options.steer_devices)
             if _is_absent(informer) and not needed:

@@ -8,6 +8,7 @@ from msgspec import structs
 from controller.model.configs import Config
 from controller.model.devices import DeviceClaim, DeviceClass, ResourceSlice
 from controller.model.disruption_budgets import DisruptionBudget
+from controller.model.limit_ranges import LimitRange
 from controller.model.names import Key, Ref
 from controller.model.nodes import Node
 from controller.model.pod_groups import PodGroup
@@ -73,6 +74,7 @@ class Cluster:
         self.windows: Timers[Ref, Policy] = Timers()
         """When each policy with a schedule may act otherwise, with the policy as it is written."""
         self.quotas: dict[str, dict[str, Quota]] = {}  # by namespace, then by name
+        self.limit_ranges: dict[str, dict[str, LimitRange]] = {}  # the same
         self.reported_nodes: dict[str, Node] = {}
         """As the Node watch has them. Those of `types` also count the GPUs in ResourceSlices."""
         self.device_classes: dict[str, DeviceClass] = {}
@@ -325,6 +327,10 @@ class Cluster:
         quota = either(old, new)
         put_in(self.quotas, quota.namespace, quota.name, new)
 
+    def apply_limit_range(self, old: LimitRange | None, new: LimitRange | None) -> None:
+        limit_range = either(old, new)
+        put_in(self.limit_ranges, limit_range.namespace, limit_range.name, new)
+
     def apply_orphan(self, old: Orphan | None, new: Orphan | None) -> set[Key]:
         """The history also has those that we know only from the reply to a create."""
         if old:
@@ -438,9 +444,8 @@ def _is_lowered(before: tuple[DesiredCount, ...], after: tuple[DesiredCount, ...
 
 def _placement(node: Node) -> Node:
     """Returns all that a plan reads of a node, besides what the policies make of it."""
-    return structs.replace(
-        node, labels={"hardware": node.hardware, "shares": str(node.shares_per_gpu)}
-    )
+    shares = f"{node.shares_per_gpu} {node.has_whole_gpus}"
+    return structs.replace(node, labels={"hardware": node.hardware, "shares": shares})
 
 
 def _same_but_for_version(old: Launcher | PodGroup, new: Launcher | PodGroup) -> bool:
