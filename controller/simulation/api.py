@@ -1,112 +1,158 @@
-"""Answers the engine's writes as an API server would. Nothing is refused."""
+"""Answers the engine's writes as an API server would."""
 
-import re
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
-from msgspec import structs
 
 from controller.engine.writes import (
     CreatePreloader,
     DeletePreloader,
+    Failure,
+    FailureKind,
     ListPods,
     Outcome,
     PatchSelector,
     PatchStatus,
+    PutBudget,
+    ReadColumns,
     TryPod,
     Write,
 )
-from controller.launcher.template import memory_limit, tolerations_of
+from controller.launcher.template import tolerations_of
 from controller.model import names
+from controller.model.devices import DeviceClass
+from controller.model.disruption_budgets import decode_budget
 from controller.model.fields import Json
 from controller.model.instances import decode_saved
-from controller.model.occupants import Occupant
-from controller.model.pods import Launcher
+from controller.model.pod_groups import PodGroup
+from controller.model.pods import Launcher, decode_as_launcher
+from controller.model.preloaders import Preloader
 from controller.model.preloads import Job
-from controller.planning.actions import Create, Delete, MarkStuck, Patch, Verify
-from controller.simulation.agenda import Agenda
-from controller.simulation.launchers import LauncherPod, LauncherPods, launcher_record
-from controller.simulation.preloaders import PreloaderPods
-from controller.simulation.scenario import Times
-from controller.simulation.scheduler import Scheduler
+from controller.planning.actions import (
+    Create,
+    Delete,
+    DeleteGroup,
+    MarkStuck,
+    Patch,
+    PutGroup,
+    Verify,
+)
+from controller.simulation.store import Store, encode_pod
 from controller.state.revisions import DryRun, DryRunResult
 
-_UUID = re.compile(r"GPU-[-\w]+")
+_FORBIDDEN = Failure(FailureKind.DENIED, "forbidden", lacks_permission=True)
+_CONFLICT = Failure(FailureKind.TRANSIENT, "the object has changed or is gone", outdated=True)
 
 
 class Api:
-    def __init__(
-        self,
-        agenda: Agenda,
-        launchers: LauncherPods,
-        preloaders: PreloaderPods,
-        scheduler: Scheduler,
-        times: Times,
-    ) -> None:
-        self._agenda, self._launchers, self._preloaders = agenda, launchers, preloaders
-        self._scheduler, self._times = scheduler, times
+    def __init__(self, store: Store, patch_lag: float = 0.0) -> None:
+        self.admit: Callable[[Write], Failure | None] = lambda write: None
+        """The admission webhook, which may refuse the create or the dry run of a Pod."""
+        self.mutate: Callable[[Launcher], Launcher] = lambda launcher: launcher
+        """Changes a new launcher before it is stored."""
+        self.may_list = True
+        """Whether the engine may list a node's Pods."""
+        self._store, self._agenda, self._patch_lag = store, store.agenda, patch_lag
 
     def send(self, write: Write) -> None:
-        if isinstance(write.request, Patch | PatchSelector):
-            self._agenda.after(self._times.label_lag, partial(self._answer, write))
+        term = self._agenda.engine.term
+
+        def answer() -> None:
+            outcome = self.outcome_of(write)
+            if self._agenda.engine.term is term:
+                self._agenda.engine.record(outcome, self._agenda.now)
+
+        if self._patch_lag and isinstance(write.request, Patch | PatchSelector):
+            self._agenda.after(self._patch_lag, answer)
         else:
-            self._answer(write)
+            answer()
 
-    def _answer(self, write: Write) -> None:
-        outcome = self._carry_out(write) or Outcome(write)
-        self._agenda.engine.record(outcome, self._agenda.now)
-
-    def _carry_out(self, write: Write) -> Outcome | None:
-        agenda, launchers, body = self._agenda, self._launchers, write.body or {}
-        match write.request:
+    def outcome_of(self, write: Write) -> Outcome:
+        """Carries out a write."""
+        store, request, body = self._store, write.request, write.body or {}
+        namespace, showing = write.scope.namespace, partial(Outcome, write, seen=True)
+        if isinstance(request, Create | TryPod | CreatePreloader) and (no := self.admit(write)):
+            return Outcome(write, no)
+        if isinstance(request, Delete | Patch | MarkStuck):
+            stored = store.launchers.get(request.launcher.name)
+            if stored is None or stored.version != request.launcher.version:
+                return showing(_CONFLICT, pod=stored)
+        match request:
             case Create() | TryPod():
                 return self._create(write, body)
             case Delete(launcher):
-                launchers.delete(launchers.by_name[launcher.name])
+                store.remove(launcher)
             case Patch(launcher, metadata):
-                pod = launchers.by_name.get(launcher.name)
-                return Outcome(write, seen=True, pod=self._patch(pod, metadata) if pod else None)
+                return showing(pod=store.update(launcher, **_patched(launcher, metadata)))
             case MarkStuck(launcher, explanation):
-                pod = launchers.by_name[launcher.name]
-                marked = launchers.update(pod, labelled_stuck=bool(explanation))
-                return Outcome(write, seen=True, pod=marked)
+                return showing(pod=store.update(launcher, labelled_stuck=bool(explanation)))
             case Verify(name):
-                pod = launchers.by_name.get(name)
-                return Outcome(write, seen=True, pod=pod.record if pod else None)
+                return showing(pod=store.launchers.get(name))
+            case PutGroup(existing, members):
+                name = existing.name if existing else write.name
+                group = PodGroup(write.key, name, "", self._agenda.number(), members)
+                return Outcome(write, group=store.put(group))
+            case DeleteGroup(group):
+                store.remove(group)
             case CreatePreloader():
-                job = body["metadata"]["annotations"][names.PRELOAD_JOB]
-                self._preloaders.create(write.scope.namespace, msgspec.json.decode(job, type=Job))
+                text = body["metadata"]["annotations"][names.PRELOAD_JOB]
+                job = msgspec.json.decode(text, type=Job)
+                store.put(Preloader(namespace, job.name, job, self._agenda.now, job.name))
             case DeletePreloader():
-                self._preloaders.delete(write.name)
+                self._delete_preloader(store.get(Preloader, namespace, write.name))
             case PatchSelector():
-                self._select(write.name, body)
+                self._select(store.get(DeviceClass, "", write.name), body)
+            case ListPods() if self.may_list:
+                return Outcome(write, occupants=store.pods_on(write.name))
             case ListPods():
-                placed = (x.record for x in launchers.on(write.name) if x.record.scheduled_at)
-                pods = tuple(Occupant(x.uid, x.namespace, x.requests) for x in placed)
-                return Outcome(write, occupants=pods)
+                return Outcome(write, _FORBIDDEN)
+            case PutBudget(existing) if existing and not body:
+                store.remove(existing)
+            case PutBudget():
+                given = {"namespace": namespace, "resourceVersion": str(self._agenda.number())}
+                stamped = body | {"metadata": body["metadata"] | given}
+                if budget := decode_budget(msgspec.json.encode(stamped)):
+                    store.put(budget)
+            case ReadColumns():
+                return Outcome(write, columns=("Wanted",))
             case PatchStatus():
-                return Outcome(write, status=body["status"], version=agenda.number())
-        return None
+                return Outcome(write, status=body["status"], version=self._agenda.number())
+        return Outcome(write)
 
     def _create(self, write: Write, body: Json) -> Outcome:
-        pod = launcher_record(body, write.key.namespace)
+        store, namespace = self._store, write.key.namespace
+        if isinstance(write.request, Create):
+            pod = store.put(self.mutate(store.new_launcher(body, namespace, write.template)))
+        else:
+            pod = decode_as_launcher(encode_pod(body, namespace), write.key)
         admitted = DryRun(DryRunResult.ACCEPTED, "", tolerations_of(body), (), pod.requests)
-        if isinstance(write.request, Create) and write.template:
-            pod = self._launchers.create(pod, memory_limit(write.template)).record
         return Outcome(write, seen=True, pod=pod, admitted=admitted)
 
-    def _patch(self, pod: LauncherPod, metadata: Json) -> Launcher:
-        labels = dict.fromkeys(pod.record.steering_labels, "true") | metadata.get("labels", {})
-        fields: Json = {"steering_labels": tuple(sorted(filter(labels.get, labels)))}
-        if text := metadata.get("annotations", {}).get(names.INVENTORY):
-            saved = decode_saved(text)
-            fields |= {"inventory": saved.instances, "gpu_order": saved.order}
-        return self._launchers.update(pod, **fields)
+    def _delete_preloader(self, pod: Preloader | None) -> None:
+        if pod and pod.running:
+            self._store.update(pod, terminating=True)
+        elif pod:
+            self._store.remove(pod)
 
-    def _select(self, name: str, body: Json) -> None:
-        old = self._agenda.engine.cluster.device_classes[name]
-        expression = body["spec"]["selectors"][0]["cel"]["expression"]
-        writer, version = body["metadata"]["annotations"][names.WRITER], self._agenda.number()
-        self._scheduler.selected[old.asleep] = set(_UUID.findall(expression))
-        new = structs.replace(old, version=version, expressions=(expression,), writer=writer)
-        self._agenda.change(old, new)
+    def _select(self, old: DeviceClass | None, body: Json) -> None:
+        if old:
+            expression = body["spec"]["selectors"][0]["cel"]["expression"]
+            writer, version = body["metadata"]["annotations"][names.WRITER], self._agenda.number()
+            self._store.update(old, version=version, expressions=(expression,), writer=writer)
+
+
+def _patched(launcher: Launcher, metadata: Json) -> Json:
+    """Returns the fields of a launcher's record that a patch of its metadata sets."""
+    labels = dict.fromkeys(launcher.steering_labels, "true") | metadata.get("labels", {})
+    fields: Json = {"steering_labels": tuple(sorted(filter(labels.get, labels)))}
+    for name, text in metadata.get("annotations", {}).items():
+        match name:
+            case names.INVENTORY:
+                fields["inventory"] = decode_saved(text).instances if text else None
+                fields["gpu_order"] = decode_saved(text).order if text else ()
+            case names.SCALE_DOWN_MARK:
+                fields["allows_scale_down"] = bool(text)
+    if "ownerReferences" in metadata:
+        fields["uncontrolled_owner"] = ""
+    return fields

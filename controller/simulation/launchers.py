@@ -6,17 +6,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import msgspec
-from msgspec import structs
-
 from controller.allocation.fit import memory_of
-from controller.model.fields import Json
+from controller.engine.changes import Record
 from controller.model.names import Ref
-from controller.model.pods import Launcher, Models, decode_pod
-from controller.model.requests import MEMORY
+from controller.model.pods import Launcher, Models
 from controller.sandbox.instances import Instance, State, signature
-from controller.simulation.agenda import Agenda, Gauge
-from controller.simulation.scenario import Times
+from controller.simulation.agenda import Gauge
+from controller.simulation.hardware import Hardware, Model
+from controller.simulation.scheduler import refusal
+from controller.simulation.store import Store
 
 
 @dataclass(eq=False)
@@ -24,8 +22,11 @@ class LauncherPod:
     record: Launcher
     memory_limit: float
     instances: list[Instance] = field(default_factory=list)
+    models: dict[str, Model] = field(default_factory=dict)  # by instance ID
+    pinned: dict[str, int] = field(default_factory=dict)
+    """The host memory of each instance that has slept. It keeps that once it is awake again."""
     memory: int = 0
-    """Its request, or what its sleepers take if that is more."""
+    """Its request, or what its instances take if that is more."""
     exists: bool = True
 
     def instance(self, wanted: str) -> Instance | None:
@@ -33,116 +34,121 @@ class LauncherPod:
 
 
 class LauncherPods:
-    def __init__(self, agenda: Agenda, times: Times) -> None:
-        self.by_node: dict[str, dict[str, LauncherPod]] = {}
+    def __init__(self, store: Store, hardware: Hardware) -> None:
         self.by_name: dict[str, LauncherPod] = {}
-        self.number, self.memory = Gauge(agenda), Gauge(agenda)
+        self.number, self.memory = Gauge(store.agenda), Gauge(store.agenda)
         self.out_of_memory = 0
         self.on_change: Callable[[str], None] = lambda node: None
         """Told the node of a launcher that becomes Ready, restarts or goes."""
-        self._agenda, self._times = agenda, times
-        self._cluster = agenda.engine.cluster
+        self._store, self._agenda, self._hardware = store, store.agenda, hardware
+        store.watchers.append(self._watch)
 
     def on(self, node: str) -> list[LauncherPod]:
-        return list(self.by_node.get(node, {}).values())
+        return [self.by_name[each.name] for each in self._store.launchers_on(node)]
 
-    def create(self, record: Launcher, memory_limit: float) -> LauncherPod:
-        agenda, name = self._agenda, record.name
-        given = {"uid": name, "address": name, "uncontrolled_owner": "", "created": agenda.now}
-        record = structs.replace(record, version=agenda.number(), **given)
-        pod = self.by_name[name] = LauncherPod(record, memory_limit)
-        self.by_node.setdefault(record.node, {})[name] = pod
-        agenda.change(None, record)
-        self._schedule(pod)
-        return pod
+    def update(self, pod: LauncherPod, **fields: Any) -> None:
+        self._store.update(pod.record, **fields)
 
-    def delete(self, pod: LauncherPod) -> None:
-        node, pod.exists = pod.record.node, False
-        del self.by_name[pod.record.name], self.by_node[node][pod.record.name]
-        self.number.add(-(pod.record.scheduled_at is not None))
-        self.memory.add(-pod.memory)
-        self._agenda.change(pod.record, None)
-        for other in self.on(node):
-            if other.record.unschedulable:
-                self._schedule(other)
-        self.on_change(node)
-
-    def update(self, pod: LauncherPod, **fields: Any) -> Launcher:
-        old = pod.record
-        pod.record = structs.replace(old, version=self._agenda.number(), **fields)
-        self._agenda.change(old, pod.record)
-        return pod.record
-
-    def load(self, pod: LauncherPod, instance: Instance, then: Callable[[], None]) -> None:
-        """Calls `then` when the time of a load has passed, whatever became of the instance."""
+    def load(
+        self, pod: LauncherPod, instance: Instance, options: str, then: Callable[[], None]
+    ) -> None:
+        """Loads an instance, which stops if it does not fit. Calls `then` whatever became of it."""
         instance = instance._replace(created=self._agenda.now, state="loading")
+        model = self._hardware.model(Ref(pod.record.namespace, instance.model), options)
 
         def finish() -> None:
             if pod.exists and instance in pod.instances:
-                self.set_state(pod, instance.id, "awake")
+                self.set_state(pod, instance.id, "awake" if self.fits(pod, instance) else "stopped")
             then()
 
+        pod.models[instance.id] = model
         self._hold(pod, [*pod.instances, instance])
-        self._agenda.after(self._times.load, finish)
+        self._agenda.after(model.load, finish)
+
+    def fits(self, pod: LauncherPod, instance: Instance) -> bool:
+        """Whether the other instances leave enough of each of its GPUs for it to be awake."""
+        node = pod.record.node
+        most = self._hardware.most_sleepers(node, pod.models[instance.id].utilization)
+        others = [x for each in self.on(node) for x in each.instances if x is not instance]
+        states = ([x.state for x in others if gpu in x.gpus] for gpu in instance.gpus)
+        return all("awake" not in each and each.count("asleep") <= most for each in states)
 
     def drop(self, pod: LauncherPod, instance: str) -> None:
         self._hold(pod, [each for each in pod.instances if each.id != instance])
 
     def set_state(self, pod: LauncherPod, instance: str, state: State) -> None:
-        pod.instances = [x._replace(state=state) if x.id == instance else x for x in pod.instances]
-        if self._weigh(pod) > pod.memory_limit:
-            # The kernel ends the whole container, which starts again empty.
-            self.out_of_memory += 1
-            self._hold(pod, [])
-            self.update(pod, ready_since=None, unready_since=self._agenda.now, serving=False)
-            self._agenda.after(self._times.boot, partial(self._boot, pod))
-            self._agenda.after(0, partial(self.on_change, pod.record.node))
+        if state == "asleep" and pod.instance(instance):
+            pod.pinned[instance] = pod.models[instance].size
+        if sum(pod.pinned.values()) <= pod.memory_limit:
+            self._hold(
+                pod, [x._replace(state=state) if x.id == instance else x for x in pod.instances]
+            )
+            return
+        # The kernel ends the whole container, which starts again empty.
+        self.out_of_memory += 1
+        self._hold(pod, [])
+        unready = {"ready_since": None, "unready_since": self._agenda.now, "serving": False}
+        self.update(pod, restarts=pod.record.restarts + 1, **unready)
+        self._agenda.after(self._hardware.times.boot, partial(self._boot, pod))
+        self._agenda.after(0, partial(self.on_change, pod.record.node))
+
+    def weigh(self, node: str) -> None:
+        """Brings the account of a node's memory and GPUs up to date."""
+        memory, sleepers = 0, list[tuple[str, str]]()
+        for pod in self.on(node):
+            memory += (used := sum(pod.pinned.values()))
+            asleep = (gpu for x in pod.instances if x.state == "asleep" for gpu in x.gpus)
+            sleepers += ((pod.record.namespace, gpu) for gpu in asleep)
+            if pod.record.scheduled_at is not None:
+                before, pod.memory = pod.memory, max(used, memory_of(pod.record.requests))
+                self.memory.add(pod.memory - before)
+        self._hardware.note(node, memory, sleepers)
+
+    def schedule(self, node: str) -> None:
+        """Starts those of a node's pending launchers that fit it."""
+        for pod in [each for each in self.on(node) if each.record.scheduled_at is None]:
+            if not (why := refusal(self._store, pod.record)):
+                now, name = self._agenda.now, pod.record.name
+                self.update(pod, unschedulable="", scheduled_at=now, address=name)
+                self._agenda.after(self._hardware.times.boot, partial(self._boot, pod))
+            elif why != pod.record.unschedulable:
+                self.update(pod, unschedulable=why)
+        self.weigh(node)
+
+    def _watch(self, old: Record | None, new: Record | None) -> None:
+        for record, sign in ((old, -1), (new, 1)):
+            if isinstance(record, Launcher) and record.scheduled_at is not None:
+                self.number.add(sign)
+        if isinstance(new, Launcher) and old:
+            self.by_name[new.name].record = new
+        elif isinstance(new, Launcher):
+            limit = self._store.memory_limits.get(new.uid, math.inf)
+            self.by_name[new.name] = LauncherPod(new, limit)
+            self.schedule(new.node)
+        elif isinstance(old, Launcher):
+            pod = self.by_name.pop(old.name)
+            pod.exists = False
+            self.memory.add(-pod.memory)
+            self.schedule(old.node)
+            self.on_change(old.node)
 
     def _hold(self, pod: LauncherPod, instances: list[Instance]) -> None:
         if pod.exists:
+            alive = {each.id for each in instances if each.state != "stopped"}
             pod.instances = instances
-            self._weigh(pod)
-            self._agenda.after(self._times.signature_lag, partial(self._sign, pod))
-
-    def _weigh(self, pod: LauncherPod) -> int:
-        """Returns the memory that its sleepers take."""
-        models, namespace = self._cluster.inventory.server_configs, pod.record.namespace
-        asleep = (models[Ref(namespace, x.model)] for x in pod.instances if x.state == "asleep")
-        used = sum(each.preload.sleep_memory or 0 for each in asleep)
-        before, pod.memory = pod.memory, max(int(min(used, pod.memory_limit)), _request(pod))
-        self.memory.add(pod.memory - before)
-        return used
+            pod.pinned = {name: size for name, size in pod.pinned.items() if name in alive}
+            self.weigh(pod.record.node)
+            self._agenda.after(self._hardware.times.signature_lag, partial(self._sign, pod))
 
     def _sign(self, pod: LauncherPod) -> None:
-        digest = signature(each.id for each in pod.instances) if pod.instances else ""
+        stopped = [each.id for each in pod.instances if each.state == "stopped"]
+        digest = signature((each.id for each in pod.instances), stopped) if pod.instances else ""
         models = Models.SOME if digest else Models.NONE
         if pod.exists and (pod.record.models, pod.record.signature) != (models, digest):
             self.update(pod, models=models, signature=digest)
 
-    def _schedule(self, pod: LauncherPod) -> None:
-        node = self._cluster.types.nodes[pod.record.node]
-        placed = (x for x in self.on(node.name) if x.record.scheduled_at is not None)
-        if _request(pod) + sum(map(_request, placed)) > node.allocatable.get(MEMORY, math.inf):
-            self.update(pod, unschedulable="1 Insufficient memory.")
-            return
-        self.update(pod, unschedulable="", scheduled_at=self._agenda.now)
-        self.number.add(1)
-        self._weigh(pod)
-        self._agenda.after(self._times.boot, partial(self._boot, pod))
-
     def _boot(self, pod: LauncherPod) -> None:
         if pod.exists:
             self.update(pod, ready_since=self._agenda.now, unready_since=None)
-            self._agenda.after(self._times.signature_lag, partial(self._sign, pod))
+            self._agenda.after(self._hardware.times.signature_lag, partial(self._sign, pod))
             self.on_change(pod.record.node)
-
-
-def _request(pod: LauncherPod) -> int:
-    return memory_of(pod.record.requests)
-
-
-def launcher_record(body: Json, namespace: str) -> Launcher:
-    metadata = body["metadata"] | {"namespace": namespace}
-    record = decode_pod(msgspec.json.encode(body | {"metadata": metadata}))
-    assert isinstance(record, Launcher)
-    return record

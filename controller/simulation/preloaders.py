@@ -4,16 +4,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from msgspec import structs
-
+from controller.engine.changes import Record
 from controller.model.preloaders import Preloader
 from controller.model.preloads import Job, Load, Report, Result, Status
 from controller.sandbox.instances import Instance
-from controller.simulation.agenda import Agenda, Gauge
+from controller.simulation.agenda import Gauge
+from controller.simulation.hardware import Hardware
 from controller.simulation.launchers import LauncherPod, LauncherPods
 from controller.simulation.requesters import Requesters
-from controller.simulation.scenario import Times
 from controller.simulation.scheduler import Scheduler
+from controller.simulation.store import Store
 
 
 @dataclass(eq=False)
@@ -27,42 +27,48 @@ class _Pod:
 class PreloaderPods:
     def __init__(
         self,
-        agenda: Agenda,
+        store: Store,
         launchers: LauncherPods,
         scheduler: Scheduler,
         requesters: Requesters,
-        times: Times,
+        hardware: Hardware,
     ) -> None:
-        self.held, self.loaded = Gauge(agenda), 0
+        self.held, self.loaded = Gauge(store.agenda), 0
         self.pods: dict[str, _Pod] = {}
-        self._agenda, self._launchers, self._scheduler = agenda, launchers, scheduler
-        self._requesters, self._times = requesters, times
+        self._store, self._agenda, self._hardware = store, store.agenda, hardware
+        self._launchers, self._scheduler, self._requesters = launchers, scheduler, requesters
+        store.watchers.append(self._watch)
+
+    def _watch(self, old: Record | None, new: Record | None) -> None:
+        if isinstance(new, Preloader) and not old:
+            self.pods[new.name] = _Pod(new)
+            self.create(new.namespace, new.job)
+        elif isinstance(new, Preloader) and (pod := self.pods.get(new.name)):
+            pod.record = new
+            if new.terminating and pod.gpus is not None:
+                self._stop(pod)
+        elif isinstance(old, Preloader):
+            self.pods.pop(old.name, None)
 
     def create(self, namespace: str, job: Job) -> None:
-        record = Preloader(namespace, job.name, job, self._agenda.now, job.name)
-        pod = self.pods[job.name] = _Pod(record)
-        self._agenda.change(None, record)
-        pod.gpus = self._scheduler.take(job.node, job.gpus, exactly=job.expected)
+        pod = self.pods[job.name]
+        pod.gpus = self._scheduler.take(job.node, job.gpus, job.name, exactly=job.expected)
         if pod.gpus is None:
             self._update(pod, unschedulable="Insufficient GPUs")
             return
         self.held.add(len(pod.gpus))
         self._update(pod, scheduled=True, running=True)
-        self._agenda.after(self._times.preloader, partial(self._run, pod))
+        self._agenda.after(self._hardware.times.preloader, partial(self._run, pod))
 
-    def delete(self, name: str) -> None:
-        if (pod := self.pods.pop(name, None)) is None:
-            return
-        if pod.gpus is not None:
-            self._update(pod, terminating=True)
-            for number, load in enumerate(pod.record.job.loads):
-                launcher = self._launchers.by_name.get(load.address)
-                instance = launcher and launcher.instance(_instance_id(pod, load))
-                if launcher and instance and instance.state != "asleep":
-                    self._launchers.drop(launcher, instance.id)
-                pod.results.setdefault(number, Status.SKIPPED)
-            self._report(pod)
-        self._agenda.change(pod.record, None)
+    def _stop(self, pod: _Pod) -> None:
+        for number, load in enumerate(pod.record.job.loads):
+            launcher = self._launchers.by_name.get(load.address)
+            instance = launcher and launcher.instance(_instance_id(pod, load))
+            if launcher and instance and instance.state != "asleep":
+                self._launchers.drop(launcher, instance.id)
+            pod.results.setdefault(number, Status.SKIPPED)
+        self._report(pod)
+        self._store.remove(pod.record)
 
     def _run(self, pod: _Pod) -> None:
         for number, load in enumerate(pod.record.job.loads if pod.gpus else ()):
@@ -73,7 +79,8 @@ class PreloaderPods:
                 pod.results[number] = Status.LOADED
             elif self._make_room(launcher, load, pod):
                 instance = Instance(wanted, load.model.port, model=load.model.name, gpus=load.gpus)
-                self._launchers.load(launcher, instance, partial(self._sleep, pod, number))
+                then = partial(self._sleep, pod, number)
+                self._launchers.load(launcher, instance, load.model.options, then)
             else:
                 pod.results[number] = Status.SKIPPED
         self._report(pod)
@@ -98,7 +105,11 @@ class PreloaderPods:
         load = pod.record.job.loads[number]
         launcher, wanted = self._launchers.by_name.get(load.address), _instance_id(pod, load)
         pod.results[number] = Status.SKIPPED
-        if launcher and launcher.instance(wanted):
+        instance = launcher and launcher.instance(wanted)
+        if launcher and instance and instance.state == "stopped":
+            self._launchers.drop(launcher, wanted)
+            pod.results[number] = Status.FAILED
+        elif launcher and instance:
             self._launchers.set_state(launcher, wanted, "asleep")
             pod.results[number] = Status.LOADED
             self.loaded += 1
@@ -116,8 +127,7 @@ class PreloaderPods:
         self._agenda.after(0, self._requesters.retry_pending)
 
     def _update(self, pod: _Pod, **fields: Any) -> None:
-        old, pod.record = pod.record, structs.replace(pod.record, **fields)
-        self._agenda.change(old, pod.record)
+        self._store.update(pod.record, **fields)
 
 
 def _instance_id(pod: _Pod, load: Load) -> str:

@@ -1,81 +1,147 @@
 """Modelled requesters, and FMA's binder, whose choice of a launcher is the sandbox's."""
 
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from random import Random
 
 from msgspec import structs
 
+from controller.engine.changes import Record
+from controller.launcher.hashing import config_hash
 from controller.launcher.model_specs import model_spec
-from controller.launcher.template import launcher_pod, memory_limit
+from controller.launcher.template import Template, build_template, launcher_pod
+from controller.model.configs import Config
+from controller.model.fields import InvalidError
 from controller.model.instances import Binding
+from controller.model.names import Ref
+from controller.model.nodes import Node
 from controller.model.placements import Placement
 from controller.model.requesters import InactiveRequester, Requester
+from controller.model.server_configs import ServerConfig
 from controller.reporting.starts import Path
 from controller.sandbox.instances import Instance, choose
-from controller.simulation.agenda import Agenda
-from controller.simulation.launchers import LauncherPod, LauncherPods, launcher_record
+from controller.simulation.launchers import LauncherPod, LauncherPods
 from controller.simulation.loads import Arrival
 from controller.simulation.scenario import Scenario
 from controller.simulation.scheduler import Scheduler
+from controller.simulation.store import Store
+
+# Until the binder repeats a wake, or a Deployment replaces a requester.
+_RETRY_SECONDS = 5.0
 
 
 @dataclass(eq=False)
 class Visit:
-    """One requester, from its arrival to its end."""
+    """One replica, from its arrival to its end. After a failed load it has a new requester."""
 
     arrival: Arrival
-    record: Requester | InactiveRequester | None = None
+    pod: Requester
     gpus: tuple[str, ...] = ()
     launcher: LauncherPod | None = None
     path: Path = Path.HOT
     wait: float | None = None
+    failed: bool = False
+    """Whether a load or a wake for it found too little of a GPU free."""
     cause: str = ""
     """Why the controller says that it was not hot."""
 
 
 class Requesters:
     def __init__(
-        self, agenda: Agenda, launchers: LauncherPods, scheduler: Scheduler, scenario: Scenario
+        self, store: Store, launchers: LauncherPods, scheduler: Scheduler, scenario: Scenario
     ) -> None:
-        self.visits: dict[str, Visit] = {}  # by UID
+        self.visits: dict[str, Visit] = {}  # by the UID of their latest requester
         self.unserved = 0
-        self._agenda, self._launchers, self._scheduler = agenda, launchers, scheduler
-        self._cluster, self._times = agenda.engine.cluster, scenario.times
+        self._store, self._agenda = store, store.agenda
+        self._launchers, self._scheduler, self._scenario = launchers, scheduler, scenario
         self._random = Random(f"{scenario.seed} binder")
         self._pending: dict[int, deque[Visit]] = {}  # by number of GPUs
         self._on_node: dict[str, list[Visit]] = {}
+        self._templates: dict[Ref, tuple[Template, int]] = {}  # each with its maxInstances
         launchers.on_change = self._look_at
+        store.watchers.append(self._watch)
 
-    def arrive(self, arrival: Arrival) -> None:
-        name, (namespace, model) = f"requester-{self._agenda.number()}", arrival.model
-        gpus = arrival.gpus or self._cluster.inventory.server_configs[arrival.model].gpus
-        pod = Requester(namespace, "", name, name, model, placement=Placement(gpus))
-        self.visits[name] = visit = Visit(arrival)
+    def arrive(self, arrival: Arrival) -> Visit:
+        visit = Visit(arrival, self._new_pod(arrival))
         self.unserved += 1
-        if not self._place(visit, pod):
-            self._show(visit, InactiveRequester(pod, self._agenda.now, waiting="Insufficient GPUs"))
-            self._pending.setdefault(gpus, deque()).append(visit)
+        self._create(visit)
+        return visit
+
+    def leave(self, visit: Visit) -> None:
+        """Deletes a requester that is on a node. Its instance sleeps, or goes if it has stopped."""
+        node, pod = visit.pod.node, visit.launcher
+        self._on_node[node].remove(visit)
+        self._store.remove(visit.pod)
+        if pod and pod.exists and pod.record.binding:
+            instance = pod.instance(pod.record.binding.id)
+            self._launchers.update(pod, requester="", binding=None, serving=False)
+            if instance and instance.state == "stopped":
+                self._launchers.drop(pod, instance.id)
+            elif instance:
+                self._launchers.set_state(pod, instance.id, "asleep")
+        self._scheduler.release(node, visit.gpus)
+        visit.launcher = None
+        self._look_at(node)
+        self.retry_pending()
 
     def retry_pending(self) -> None:
-        """For when GPUs have been freed."""
+        """Schedules the requesters that wait, once GPUs have been freed."""
         for line in sorted(filter(None, self._pending.values()), key=lambda x: x[0].arrival.time):
-            while line and self._place(line[0], _pod(line[0])):
+            while line and self._place(line[0]):
                 line.popleft()
 
-    def _place(self, visit: Visit, pod: Requester) -> bool:
+    def _new_pod(self, arrival: Arrival) -> Requester:
+        name, (namespace, model) = f"requester-{self._agenda.number()}", arrival.model
+        stored = self._store.get(ServerConfig, *arrival.model)
+        placement = Placement(arrival.gpus or (stored.gpus if stored else 1))
+        return Requester(namespace, "", name, name, model, placement=placement)
+
+    def _create(self, visit: Visit) -> None:
+        self.visits[visit.pod.uid] = visit
+        if not self._place(visit):
+            self._store.put(
+                InactiveRequester(visit.pod, self._agenda.now, waiting="Insufficient GPUs")
+            )
+            self._pending.setdefault(visit.pod.placement.gpus, deque()).append(visit)
+
+    def _recreate(self, visit: Visit) -> None:
+        del self.visits[visit.pod.uid]
+        visit.pod = self._new_pod(visit.arrival)
+        self._create(visit)
+
+    def _place(self, visit: Visit) -> bool:
+        pod = visit.pod
         if (node := self._scheduler.place(pod.model, pod.placement.gpus)) is None:
             return False
-        self._show(visit, structs.replace(pod, node=node, scheduled_at=self._agenda.now))
-        visit.gpus = self._scheduler.take(node, pod.placement.gpus, pod.model) or ()
+        visit.pod = self._store.put(structs.replace(pod, node=node, scheduled_at=self._agenda.now))
+        visit.gpus = self._scheduler.take(node, pod.placement.gpus, pod.uid, pod.model) or ()
         self._on_node.setdefault(node, []).append(visit)
         self._bind(visit)
         return True
 
-    def _show(self, visit: Visit, record: Requester | InactiveRequester | None) -> None:
-        old, visit.record = visit.record, record
-        self._agenda.change(old, record)
+    def _watch(self, old: Record | None, new: Record | None) -> None:
+        if isinstance(old, Config):
+            self._templates.pop(old.meta.ref, None)
+        if isinstance(new, Config):
+            with suppress(InvalidError):
+                template = build_template(new, self._scenario.options.accelerators)
+                self._templates[new.meta.ref] = template, new.max_instances
+        if isinstance(new, ServerConfig) and isinstance(old, ServerConfig):
+            self._drop_outdated(old, new)
+        if isinstance(new, Config | ServerConfig):
+            for node in self._on_node:
+                self._agenda.after(0, partial(self._look_at, node))
+        if isinstance(new, Node) and self._pending:
+            self._agenda.after(0, self.retry_pending)
+
+    def _drop_outdated(self, old: ServerConfig, new: ServerConfig) -> None:
+        """Deletes a model's sleepers if its `modelServerConfig` was edited."""
+        for pod in self._launchers.by_name.values() if old.digest != new.digest else ():
+            for each in pod.instances if pod.record.config_hash else ():
+                if (pod.record.namespace, each.model) == new.ref and each.state == "asleep":
+                    self._launchers.drop(pod, each.id)
 
     def _look_at(self, node: str) -> None:
         for visit in list(self._on_node.get(node, ())):
@@ -85,24 +151,26 @@ class Requesters:
             if visit.wait is None and pod is None:
                 self._bind(visit)
             elif visit.wait is None and pod and pod.record.ready:
-                self._start(visit)
+                self._start(visit, pod)
 
     def _bind(self, visit: Visit) -> None:
-        requester, launchers = _pod(visit), self._launchers
-        model = self._cluster.inventory.server_configs[requester.model]
-        template, spec = self._cluster.revisions[model.config_ref].template, model_spec(model)
-        assert template and spec
+        requester, launchers = visit.pod, self._launchers
+        model = self._store.get(ServerConfig, *requester.model)
+        if not (model and (spec := model_spec(model)) and model.config_ref in self._templates):
+            return
+        template, max_instances = self._templates[model.config_ref]
+        current = requester.namespace, config_hash(template.hash, requester.node)
         idle = [
-            each.record
+            each
             for each in launchers.on(requester.node)
-            if each.record.idle and each.record.template_hash == template.hash
+            if each.record.idle and (each.record.namespace, each.record.config_hash) == current
         ]
         self._random.shuffle(idle)
-        ready = {x.name: launchers.by_name[x.name].instances for x in idle if x.ready}
+        ready = {each.record.name: each.instances for each in idle if each.record.ready}
         wanted = Instance(spec.instance_id(visit.gpus), spec.port)
         binding = Binding(wanted.id, model.name, visit.gpus, model.options)
         bind = {"requester": f"{requester.uid} {requester.name}", "binding": binding}
-        if choice := choose(ready, wanted, self._cluster.configs[model.config_ref].max_instances):
+        if choice := choose(ready, wanted, max_instances):
             visit.launcher = launchers.by_name[choice.launcher]
             for victim in choice.victims:
                 launchers.drop(visit.launcher, victim.id)
@@ -113,48 +181,42 @@ class Requesters:
         else:
             visit.path, name = Path.COLD, f"launcher-{self._agenda.number()}"
             body = launcher_pod(template, requester.node, requester.node, name)
-            record = structs.replace(launcher_record(body, requester.namespace), **bind)
-            visit.launcher = launchers.create(record, memory_limit(template))
-        self._show(visit, structs.replace(requester, gpus=visit.gpus))
+            record = self._store.new_launcher(body, requester.namespace, template)
+            self._store.put(structs.replace(record, **bind))
+            visit.launcher = launchers.by_name[name]
+        visit.pod = self._store.update(requester, gpus=visit.gpus)
         if choice:
-            self._start(visit)
+            self._start(visit, visit.launcher)
 
-    def _start(self, visit: Visit) -> None:
-        pod, model = visit.launcher, self._cluster.inventory.server_configs[visit.arrival.model]
-        assert pod and pod.record.binding
-        wanted, serve = pod.record.binding.id, partial(self._serve, visit, pod)
-        if (instance := pod.instance(wanted)) is None:
+    def _start(self, visit: Visit, pod: LauncherPod) -> None:
+        if pod is not visit.launcher or not (binding := pod.record.binding):
+            return
+        serve = partial(self._serve, visit, pod)
+        if (instance := pod.instance(binding.id)) is None:
             visit.path = Path.WARM if visit.path is Path.HOT else visit.path
-            new = Instance(wanted, model.port, model=model.name, gpus=visit.gpus)
-            self._launchers.load(pod, new, serve)
+            port = int(binding.options.rpartition(" ")[2])
+            new = Instance(binding.id, port, model=binding.model, gpus=visit.gpus)
+            self._launchers.load(pod, new, binding.options, serve)
+        elif instance.state == "asleep" and self._launchers.fits(pod, instance):
+            self._launchers.set_state(pod, binding.id, "awake")
+            self._agenda.after(pod.models[binding.id].wake, serve)
         elif instance.state == "asleep":
-            self._launchers.set_state(pod, wanted, "awake")
-            self._agenda.after(self._times.wake, serve)
+            visit.failed = True
+            self._agenda.after(_RETRY_SECONDS, partial(self._start, visit, pod))
+        elif instance.state == "stopped":
+            self._launchers.drop(pod, instance.id)
+            self._start(visit, pod)
 
     def _serve(self, visit: Visit, pod: LauncherPod) -> None:
         binding = pod.record.binding
         instance = pod.instance(binding.id) if binding and pod is visit.launcher else None
-        if visit.wait is None and instance and instance.state == "awake":
+        if visit.wait is None and instance and instance.state == "stopped":
+            visit.failed = True
+            self.leave(visit)
+            self._agenda.after(_RETRY_SECONDS, partial(self._recreate, visit))
+        elif visit.wait is None and instance and instance.state == "awake":
             visit.wait = self._agenda.now - visit.arrival.time
             self.unserved -= 1
             self._launchers.update(pod, serving=True)
-            self._show(visit, structs.replace(_pod(visit), ready_since=self._agenda.now))
-            self._agenda.after(visit.arrival.duration, partial(self._leave, visit))
-
-    def _leave(self, visit: Visit) -> None:
-        node, pod = _pod(visit).node, visit.launcher
-        self._on_node[node].remove(visit)
-        self._show(visit, None)
-        if pod and pod.record.binding:
-            instance = pod.record.binding.id
-            self._launchers.update(pod, requester="", binding=None, serving=False)
-            self._launchers.set_state(pod, instance, "asleep")
-        self._scheduler.release(node, visit.gpus)
-        visit.launcher = None
-        self._look_at(node)
-        self.retry_pending()
-
-
-def _pod(visit: Visit) -> Requester:
-    assert visit.record
-    return visit.record.pod if isinstance(visit.record, InactiveRequester) else visit.record
+            visit.pod = self._store.update(visit.pod, ready_since=self._agenda.now)
+            self._agenda.after(visit.arrival.duration, partial(self.leave, visit))

@@ -7,32 +7,20 @@ from functools import partial
 from typing import NamedTuple
 
 import msgspec
-from msgspec import structs
 
 from controller.engine.changes import Lead, Listed
 from controller.engine.context import Setup
-from controller.engine.engine import Engine
 from controller.model import names
-from controller.model.accelerators import CLASS_PREFIX
-from controller.model.configs import decode_config
-from controller.model.devices import DeviceClass, decode_slice
 from controller.model.fields import Json
 from controller.model.names import Ref
 from controller.model.nodes import decode_node
-from controller.model.population_policies import decode_policy
-from controller.model.quantity import UNIT
-from controller.model.server_configs import decode_server_config
 from controller.reporting.rollouts import staging_of
-from controller.reporting.starts import CAUSE, MISSED
-from controller.sandbox.objects import resource_slice
-from controller.simulation.agenda import Agenda, Gauge
-from controller.simulation.api import Api
-from controller.simulation.launchers import LauncherPods
+from controller.simulation.agenda import Gauge
 from controller.simulation.loads import Arrival
-from controller.simulation.preloaders import PreloaderPods
-from controller.simulation.requesters import Requesters, Visit
+from controller.simulation.requesters import Visit
 from controller.simulation.scenario import Scenario
-from controller.simulation.scheduler import Scheduler
+from controller.simulation.scheduler import gpus_of
+from controller.simulation.world import World
 
 # The pool and the declared spares are in place before the first arrival.
 _LEAD_SECONDS = 3600.0
@@ -49,33 +37,24 @@ class Played(NamedTuple):
     preloading_share: float
     """Of the fleet's GPU time."""
     out_of_memory: int
+    peak_node_memory: int
+    longest_excess: float
+    """The most seconds for which a GPU or a node stayed past its limit."""
     edited_at: float | None
     """When the live configs got their new image."""
     lacking_spares: dict[Ref, str]
     """Why each model lacks a spare at the end."""
 
 
-class Simulation:
+class Simulation(World):
     def __init__(self, scenario: Scenario, began: float) -> None:
-        options = replace(
-            scenario.options,
-            steer_devices=scenario.gpu_order == "dra",
-            bound_launcher_budget=False,
-            preloader_image="simulated",
-        )
+        options = replace(scenario.options, bound_launcher_budget=False)
         setup = Setup(status_interval=_LEAD_SECONDS, release="simulation", seed=str(scenario.seed))
-        self.engine = Engine(options, setup)
-        self.agenda = agenda = Agenda(self.engine, began - _LEAD_SECONDS)
-        self._scenario, self._began, self._cluster = scenario, began, self.engine.cluster
+        super().__init__(replace(scenario, options=options), setup, began - _LEAD_SECONDS)
+        self._began = began
         self._edited_at: float | None = None
-        gpus = self._add_objects()
-        self.launchers = launchers = LauncherPods(agenda, times := scenario.times)
-        self.scheduler = scheduler = Scheduler(agenda, launchers, gpus, scenario)
-        self.requesters = Requesters(agenda, launchers, scheduler, scenario)
-        self.preloaders = PreloaderPods(agenda, launchers, scheduler, self.requesters, times)
-        self._api = Api(agenda, launchers, self.preloaders, scheduler, times)
-        self.engine.apply(Listed({"": (0, 0)}), agenda.now)
-        self.engine.apply(Lead(), agenda.now)
+        self.engine.apply(Listed({"": (0, 0)}), self.agenda.now)
+        self.engine.apply(Lead(), self.agenda.now)
 
     def run_until(self, moment: float) -> None:
         while True:
@@ -90,7 +69,7 @@ class Simulation:
         self.run_until(self._began)
         for gauge in (launchers.number, launchers.memory, self.preloaders.held):
             gauge.restart()
-        if rollout := self._scenario.rollout:
+        if rollout := self.scenario.rollout:
             agenda.after(rollout.after, partial(self._roll_out, staged=rollout.staged))
         for arrival in arrivals:
             self.run_until(arrival.time)
@@ -106,50 +85,23 @@ class Simulation:
             self._advance(deadline)
         gpus = sum(map(len, self.scheduler.gpus.values()))
         return Played(
-            list(requesters.visits.values()),
+            sorted(requesters.visits.values(), key=lambda each: each.arrival.time),
             launchers.number,
             launchers.memory,
             self.preloaders.loaded,
             self.preloaders.held.mean() / gpus,
             launchers.out_of_memory,
+            self.hardware.peak_memory,
+            self.hardware.longest_excess(),
             self._edited_at,
             self._lacking_spares(),
         )
 
-    def put_config(self, item: Json) -> None:
-        config = decode_config(msgspec.json.encode(item))
-        self.agenda.change(self._cluster.configs.get(config.meta.ref), config)
-
     def _advance(self, until: float) -> None:
-        for event in self.agenda.advance(self._api.send, until):
-            if event.reason == MISSED and event.labels:
-                self.requesters.visits[event.identity].cause = event.labels[CAUSE]
-
-    def _add_objects(self) -> dict[str, int]:
-        """Returns how many GPUs each node has."""
-        scenario, options, encode = self._scenario, self._cluster.options, msgspec.json.encode
-        add, gpus = partial(self.agenda.change, None), gpus_by_node(scenario)
-        for item in scenario.nodes:
-            add(decode_node(encode(item), options.accelerators))
-        for name, count in gpus.items() if options.steer_devices else ():
-            if devices := decode_slice(encode(resource_slice(name, count))):
-                add(devices)
-        for item in scenario.configs:
-            self.put_config(item)
-        for item in copy.deepcopy(scenario.policies):
-            if scenario.selects_any_node:
-                item["spec"]["enhancedNodeSelector"] = {"labelSelector": {}}
-            add(decode_policy(encode(item), options.accelerators, options.max_launchers_per_node))
-        models = [decode_server_config(encode(item)) for item in scenario.models]
-        for model in models:
-            anywhere = structs.replace(model, preload=structs.replace(model.preload, nodes=None))
-            add(anywhere if scenario.selects_any_node else model)
-        for ref in (None, *(each.ref for each in models)) if options.steer_devices else ():
-            add(DeviceClass(".".join(ref or ["uncrowded"]), 0, ("false",), ref))
-        return gpus
+        self.note(self.agenda.advance(self.api.send, until))
 
     def _roll_out(self, *, staged: bool) -> None:
-        live = [copy.deepcopy(each) for each in self._scenario.configs]
+        live = [copy.deepcopy(each) for each in self.scenario.configs]
         for item in live:
             item["spec"]["podTemplate"]["spec"]["containers"][0]["image"] += "-new"
         for item in live if staged else ():
@@ -161,7 +113,7 @@ class Simulation:
 
     def _promote(self, configs: list[Json]) -> None:
         assert self.engine.term
-        cluster, counts = self._cluster, self.engine.term.context.counts
+        cluster, counts = self.engine.cluster, self.engine.term.context.counts
         states = [staging_of(cluster, ref, counts) for ref in cluster.configs]
         if not all(each.complete and each.wanted for each in states if each):
             self.agenda.after(_PROMOTION_POLL_SECONDS, partial(self._promote, configs))
@@ -182,7 +134,7 @@ def gpus_by_node(scenario: Scenario) -> dict[str, int]:
     nodes = (
         decode_node(msgspec.json.encode(x), scenario.options.accelerators) for x in scenario.nodes
     )
-    return {each.name: each.allocatable.get(CLASS_PREFIX + "gpu", 0) // UNIT for each in nodes}
+    return {each.name: gpus_of(each) for each in nodes}
 
 
 def simulate(

@@ -1,9 +1,11 @@
 """All that a simulation is given, besides its arrivals."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from controller.model.fields import Json
+from controller.model.names import Ref
 from controller.state.options import Options
 
 GpuOrder = Literal["lowest", "random", "dra"]
@@ -23,6 +25,15 @@ class Times(NamedTuple):
     """From its scheduling to its first call."""
 
 
+class Traits(NamedTuple):
+    """What is true of a model, and unknown to the controller. A 0 stands for the default."""
+
+    size: int = 0
+    """The host memory of a sleeper, in billionths. Else its `sleep-memory`, else 31 GiB."""
+    load: float = 0.0
+    wake: float = 0.0
+
+
 class Rollout(NamedTuple):
     """A new image for every config."""
 
@@ -39,10 +50,11 @@ class Scenario:
     configs: list[Json]
     policies: list[Json]
     models: list[Json]
-    gpu_order: GpuOrder = "lowest"
+    gpu_order: GpuOrder = "random"
     times: Times = field(default_factory=Times)
     rollout: Rollout | None = None
     options: Options = field(default_factory=Options)
     seed: int = 1
     selects_any_node: bool = False
     """For made-up nodes, which have none of the labels that the objects select by."""
+    traits: Mapping[Ref, Traits] = field(default_factory=dict)

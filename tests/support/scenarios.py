@@ -8,6 +8,8 @@ from controller.simulation.scenario import Scenario
 from tests.support.launchers import with_options
 
 BEGAN = 1_767_571_200.0
+ROOMY = "--gpu-memory-utilization 0.5"
+"""It leaves room for 20 sleepers on a GPU."""
 
 
 def in_namespace(item):
@@ -20,7 +22,7 @@ def scenario(nodes, gpus, models, *, spares=None, config=None, total=None, insta
     counts = spares if isinstance(spares, list) else [spares] * models
     served = [
         with_options(
-            objects.server_config(f"m{number}", "c", 8100 + number, f"--model m{number}"),
+            objects.server_config(f"m{number}", "c", 8100 + number, f"--model m{number} {ROOMY}"),
             sleep_memory="16Gi",
             **({} if count is None else {"preload": count}),
         )
@@ -32,7 +34,7 @@ def scenario(nodes, gpus, models, *, spares=None, config=None, total=None, insta
         [in_namespace(objects.config("c", annotations=config, max_instances=instances))],
         [in_namespace(objects.policy("p", {"c": gpus}, annotations=notes))],
         list(map(in_namespace, served)),
-        **given,
+        **{"gpu_order": "lowest"} | given,
     )
 
 

@@ -14,6 +14,7 @@ _REMEDIES = {
     Miss.OTHER_GPU: "use DRA, or raise maxInstances and max-sleepers-per-gpu",
     Miss.ROLLOUT: "stage the rollout, with preloading on",
 }
+_BRIEF_SECONDS = 60
 _MORE_ROOM = (
     f"raise maxInstances, give models ports of their own and {names.SLEEP_MEMORY}, or add GPUs"
 )
@@ -65,6 +66,10 @@ def print_summary(summary: Json) -> None:
         print_line(f"At the end, a spare of {some(models)} is missing: {why}.")
     if kills := summary["outOfMemory"]:
         print_warnings([f"sleepers took a launcher past its memory limit {counted(kills, 'time')}"])
+    if failed := summary["failedStarts"]:
+        print_warnings([f"{counted(failed, 'start')} failed on a GPU with too many sleepers"])
+    if (seconds := summary["longestSecondsPastLimit"]) > _BRIEF_SECONDS:
+        print_warnings([f"sleepers kept a GPU or a node past its limit for up to {seconds:.0f}s"])
     if unserved := summary["unserved"]:
         print_warnings([f"{counted(unserved, 'requester')} never got a Ready launcher"])
 

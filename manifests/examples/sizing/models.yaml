@@ -21,7 +21,7 @@ metadata:
   annotations: {populator.fma.llm-d.ai/sleep-memory: 16Gi}
 spec:
   launcherConfigName: vllm
-  modelServerConfig: {port: 8005, options: --model chat}
+  modelServerConfig: {port: 8005, options: --model chat --gpu-memory-utilization 0.85}
 ---
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: InferenceServerConfig
@@ -30,7 +30,7 @@ metadata:
   annotations: {populator.fma.llm-d.ai/sleep-memory: 16Gi}
 spec:
   launcherConfigName: vllm
-  modelServerConfig: {port: 8006, options: --model code}
+  modelServerConfig: {port: 8006, options: --model code --gpu-memory-utilization 0.85}
 ---
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: InferenceServerConfig
@@ -39,7 +39,7 @@ metadata:
   annotations: {populator.fma.llm-d.ai/sleep-memory: 16Gi}
 spec:
   launcherConfigName: vllm
-  modelServerConfig: {port: 8007, options: --model search}
+  modelServerConfig: {port: 8007, options: --model search --gpu-memory-utilization 0.85}
 ---
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: InferenceServerConfig
@@ -48,7 +48,7 @@ metadata:
   annotations: {populator.fma.llm-d.ai/sleep-memory: 16Gi}
 spec:
   launcherConfigName: vllm
-  modelServerConfig: {port: 8008, options: --model summary}
+  modelServerConfig: {port: 8008, options: --model summary --gpu-memory-utilization 0.85}
 ---
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: InferenceServerConfig
@@ -57,7 +57,7 @@ metadata:
   annotations: {populator.fma.llm-d.ai/sleep-memory: 16Gi}
 spec:
   launcherConfigName: vllm
-  modelServerConfig: {port: 8009, options: --model vision}
+  modelServerConfig: {port: 8009, options: --model vision --gpu-memory-utilization 0.85}
 ---
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: InferenceServerConfig
@@ -66,4 +66,4 @@ metadata:
   annotations: {populator.fma.llm-d.ai/sleep-memory: 16Gi}
 spec:
   launcherConfigName: vllm
-  modelServerConfig: {port: 8010, options: --model speech}
+  modelServerConfig: {port: 8010, options: --model speech --gpu-memory-utilization 0.85}

@@ -1,0 +1,110 @@
+"""The objects of an in-memory cluster. They outlast any engine that watches them."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import structs
+
+from controller.engine.changes import Record
+from controller.engine.engine import Engine
+from controller.launcher.template import Template, memory_limit
+from controller.model.devices import DeviceClaim
+from controller.model.fields import Json
+from controller.model.occupants import Occupant, decode_occupant
+from controller.model.pods import Launcher, decode_pod
+from controller.model.preloaders import Preloader
+from controller.model.requesters import InactiveRequester, Requester
+from controller.simulation.agenda import Agenda
+
+R = TypeVar("R", bound=Record)
+
+
+def identity(record: Record) -> tuple[str, str, str]:
+    """Returns a record's kind, namespace and name. Pods of all kinds share their names."""
+    if isinstance(record, DeviceClaim):
+        return "DeviceClaim", "", str(record.devices)
+    named: Any = getattr(record, "meta", None) or getattr(record, "pod", record)
+    if isinstance(named, Launcher | Requester | Preloader):
+        return "Pod", named.namespace, named.name
+    return type(record).__name__, getattr(getattr(named, "key", named), "namespace", ""), named.name
+
+
+class Store:
+    def __init__(self, agenda: Agenda) -> None:
+        self.agenda = agenda
+        self.records: dict[tuple[str, str, str], Any] = {}
+        self.launchers: dict[str, Launcher] = {}
+        self.memory_limits: dict[str, float] = {}
+        """Those of the launchers, by UID."""
+        self.other_pods: dict[str, list[Occupant]] = {}
+        """Other workloads' Pods by node. Only a list of the node's Pods shows them."""
+        self.watchers: list[Callable[[Record | None, Record | None], None]] = []
+        """Each is told of every change, after the engine."""
+        self._on_node: dict[str, dict[str, Launcher]] = {}
+        self._occupants: dict[str, Occupant] = {}
+
+    def get(self, kind: type[R], namespace: str, name: str) -> R | None:
+        is_pod = kind in (Launcher, Requester, InactiveRequester, Preloader)
+        found = self.records.get(("Pod" if is_pod else kind.__name__, namespace, name))
+        return found if isinstance(found, kind) else None
+
+    def put(self, record: R) -> R:
+        """Creates or replaces an object, and returns it as it was stored."""
+        if isinstance(record, Launcher):
+            record = structs.replace(record, version=self.agenda.number())
+        old, self.records[name] = self.records.get(name := identity(record)), record
+        self._changed(old, record)
+        return record
+
+    def update(self, record: R, **fields: Any) -> R:
+        return self.put(structs.replace(self.records[identity(record)], **fields))  # type: ignore[no-any-return]
+
+    def remove(self, record: Record) -> None:
+        old = self.records.pop(identity(record))
+        if isinstance(old, Launcher):
+            self._occupants.pop(old.uid, None)
+            self.memory_limits.pop(old.uid, None)
+        self._changed(old, None)
+
+    def new_launcher(self, body: Json, namespace: str, template: Template | None) -> Launcher:
+        """Returns the record of a pending Pod to put, and notes what no record shows of it."""
+        encoded = encode_pod(body, namespace)
+        record = decode_pod(encoded)
+        assert isinstance(record, Launcher)
+        self._occupants[record.uid] = decode_occupant(encoded)
+        self.memory_limits[record.uid] = memory_limit(template) if template else math.inf
+        return structs.replace(record, created=self.agenda.now, uncontrolled_owner="")
+
+    def launchers_on(self, node: str) -> list[Launcher]:
+        return list(self._on_node.get(node, {}).values())
+
+    def occupant(self, pod: Launcher) -> Occupant:
+        return self._occupants.get(pod.uid) or Occupant(pod.uid, pod.namespace, pod.requests)
+
+    def pods_on(self, node: str) -> tuple[Occupant, ...]:
+        placed = (each for each in self.launchers_on(node) if each.scheduled_at is not None)
+        return (*map(self.occupant, placed), *self.other_pods.get(node, ()))
+
+    def replace_engine(self) -> None:
+        """Crashes the engine. The new one has seen every object, and does not lead yet."""
+        crashed = self.agenda.engine
+        self.agenda.engine = Engine(crashed.cluster.options, crashed.setup)
+        for record in self.records.values():
+            self.agenda.change(None, record)
+
+    def _changed(self, old: Record | None, new: Record | None) -> None:
+        if isinstance(old, Launcher) and not (isinstance(new, Launcher) and new.node == old.node):
+            del self.launchers[old.name], self._on_node[old.node][old.name]
+        if isinstance(new, Launcher):
+            self.launchers[new.name] = self._on_node.setdefault(new.node, {})[new.name] = new
+        self.agenda.change(old, new)
+        for watcher in self.watchers:
+            watcher(old, new)
+
+
+def encode_pod(body: Json, namespace: str) -> bytes:
+    """Encodes a Pod as it would be stored. Its UID is its name."""
+    metadata = body["metadata"] | {"namespace": namespace, "uid": body["metadata"].get("name", "")}
+    return msgspec.json.encode(body | {"metadata": metadata})
