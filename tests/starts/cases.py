@@ -13,7 +13,7 @@ from controller.simulation.run import simulate
 from controller.simulation.scenario import Scenario, Times
 from controller.simulation.summary import summarize
 from tests.starts.loads import LOADS
-from tests.support.scenarios import BEGAN, in_namespace
+from tests.support.scenarios import BEGAN, ROOMY, in_namespace
 
 CONFIG = "vllm"
 MAX_INSTANCES = 4
@@ -109,7 +109,8 @@ class Scene:
             notes = {"sleep-memory": "8Gi"}
             if self.case.steering == "declared":
                 notes["preload"] = str(1 if self.fleet.random_gpus else max(4 - (rank + 1) // 2, 2))
-            yield objects.server_config(model, CONFIG, 8100 + rank, f"--model {model}", notes)
+            options = f"--model {model} {ROOMY}"
+            yield objects.server_config(model, CONFIG, 8100 + rank, options, notes)
         if self.fleet.dra:
             yield from self._claims()
 
