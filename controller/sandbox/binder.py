@@ -17,6 +17,7 @@ from cache.errors import ApiError
 from cache.informer import Informer, Scope
 from cache.store import Store
 from controller.sandbox.admin import Admin, Json, resource_of
+from controller.sandbox.hardware import Hardware
 from controller.sandbox.instances import (
     Instance,
     choose,
@@ -61,15 +62,24 @@ class Binder(Launchers):
         random: Random | None = None,
         on_start: Callable[[Start], object] = lambda _: None,
         clears_managed_fields: bool = False,
+        hardware: Hardware | None = None,
+        port_pool: bool = False,
     ) -> None:
         """`build_launcher` gives the Pod for a stored LauncherConfig and a node's name.
 
+        With `port_pool` it takes ports from the config's `inferencePorts`, as v0.8.0 is said to.
         FMA does not clear managed fields. A Pod without them costs the API server less to write.
         """
         super().__init__(
-            admin, signature_lag=signature_lag, serves_http=serves_http, on_start=on_start
+            admin,
+            signature_lag=signature_lag,
+            serves_http=serves_http,
+            on_start=on_start,
+            hardware=hardware,
         )
-        self._build_launcher, self._creates = build_launcher, creates
+        self.build_launcher, self.port_pool, self._creates = build_launcher, port_pool, creates
+        self.id_salt = ""
+        """If set, its instance IDs differ from those of FMA v0.6."""
         self._random = random or Random()
         self._managed_fields: list[Json] = [{}] if clears_managed_fields else []
         self._node_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -92,7 +102,8 @@ class Binder(Launchers):
         for launcher, held in list(self.instances.items()) if model else ():
             assert model
             own = (x for x in held if x.model == name_of(model) and x.state == "asleep")
-            self.drop(launcher, {x.id for x in own if x.id != instance_id(model, x.gpus)})
+            stale = (x for x in own if x.id != instance_id(model, x.gpus, self.id_salt))
+            self.drop(launcher, {each.id for each in stale})
 
     def notice(self, old: Json | None, new: Json | None) -> None:
         super().notice(old, new)
@@ -153,11 +164,16 @@ class Binder(Launchers):
             config = await admin.get("LauncherConfig", model["spec"]["launcherConfigName"])
         except ApiError as error:
             if error.status == 404:
-                status = json.dumps({"Errors": [error.message]})
-                await self._update(requester, {}, _prefixed({"status": status}), {})
+                await self._refuse(requester, error.message)
             raise
+        pool = config["spec"].get("inferencePorts", []) if self.port_pool else []
+        own_port = model["spec"]["modelServerConfig"].get("port", 0)
+        if not pool and not own_port:
+            await self._refuse(requester, "the InferenceServerConfig has no port")
+            self._queue(self._sync, uid_of(requester), RETRY_SECONDS)
+            return None
         try:
-            own = self._build_launcher(config, node)
+            own = self.build_launcher(config, node)
         except ValueError:  # No launcher can be built from the config, until that is mended.
             self._queue(self._sync, uid_of(requester), RETRY_SECONDS)
             return None
@@ -171,11 +187,15 @@ class Binder(Launchers):
         ]
         self._random.shuffle(idle)
         ready = {uid_of(pod): self.instances[uid_of(pod)] for pod in idle if self._is_up(pod)}
-        notes = instance_notes(model, gpus_of(requester))
-        wanted = Instance(notes["instance-id"], int(notes["server-port"]))
+        gpus = gpus_of(requester)
+        # No instance has port 0, so under a pool none is a victim for its port.
+        wanted = Instance(instance_id(model, gpus, self.id_salt), 0 if pool else own_port)
+        choice = choose(ready, wanted, config["spec"]["maxInstances"])
+        kept = [x for x in ready[choice.launcher] if x not in choice.victims] if choice else []
+        notes = instance_notes(model, gpus, _pool_port(pool, kept, wanted), self.id_salt)
         notes["requester"] = f"{uid_of(requester)} {name_of(requester)}"
         binding = _prefixed({"dual": name_of(requester)}), _prefixed(notes), {_PROVIDER: True}
-        if choice := choose(ready, wanted, config["spec"]["maxInstances"]):
+        if choice:
             self.drop(choice.launcher, {victim.id for victim in choice.victims})
             return await self._update(self.pods[choice.launcher], *binding)
         if idle or not self._creates:
@@ -187,6 +207,11 @@ class Binder(Launchers):
         created = await admin.create(_edited(own, *binding))
         return self.pods.setdefault(uid_of(created), created)
 
+    async def _refuse(self, requester: Json, error: str) -> None:
+        await self._update(
+            requester, {}, _prefixed({"status": json.dumps({"Errors": [error]})}), {}
+        )
+
     async def _serve(self, requester: Json, launcher: Json) -> None:
         uid, wanted = uid_of(requester), annotation(launcher, "instance-id")
         labels = _prefixed({"dual": name_of(launcher), "instance": wanted})
@@ -197,7 +222,8 @@ class Binder(Launchers):
         if self.instance(uid_of(launcher), wanted) is None:
             self._paths.setdefault(uid, "warm")
             port, gpus = int(annotation(launcher, "server-port")), tuple(gpus_of(requester))
-            new = Instance(wanted, port, model=_model_of(requester), gpus=gpus)
+            options = json.loads(annotation(launcher, "vllm-config") or "{}").get("options", "")
+            new = Instance(wanted, port, model=_model_of(requester), gpus=gpus, options=options)
             self.load(uid_of(launcher), new)
         instance = self.instance(uid_of(launcher), wanted)
         if instance is None or instance.state == "loading":
@@ -206,11 +232,9 @@ class Binder(Launchers):
             self.drop(uid_of(launcher), {wanted})
             await self._delete(requester)
             return
-        if instance.state == "asleep" and name_of(launcher) in self.unwakeable:
+        if instance.state == "asleep" and not self.wake(uid_of(launcher), instance):
             self._queue(self._sync, uid, RETRY_SECONDS)
             return
-        if instance.state == "asleep":
-            self.set_state(uid_of(launcher), wanted, "awake")
         labels, notes = _routing(launcher)
         await self._update(launcher, labels | _prefixed({"sleeping": "false"}), notes, {})
         if not is_ready(requester) and is_live(requester) and requester["status"].get("podIP"):
@@ -238,7 +262,7 @@ class Binder(Launchers):
             if instance and instance.state in ("loading", "stopped"):
                 return  # Its port is shut, so the binder keeps retrying `/sleep`.
             if instance:
-                self.set_state(uid_of(launcher), instance.id, "asleep")
+                self.sleep(uid_of(launcher), instance.id)
             await self._drop_if_obsolete(launcher)
             labels, notes = _routing(launcher)
             await self._update(
@@ -257,7 +281,7 @@ class Binder(Launchers):
                 config, bound = json.loads(text), annotation(launcher, "instance-id")
                 name = config["annotations"]["isc-name"]
                 model = await self.admin.get("InferenceServerConfig", name)
-                if instance_id(model, config.get("gpu_uuids", ())) != bound:
+                if instance_id(model, config.get("gpu_uuids", ()), self.id_salt) != bound:
                     self.drop(uid_of(launcher), {bound})
 
     def _is_up(self, launcher: Json) -> bool:
@@ -280,6 +304,14 @@ class Binder(Launchers):
 
     async def _delete(self, requester: Json) -> None:
         await self.admin.delete("Pod", name_of(requester), preconditions={"uid": uid_of(requester)})
+
+
+def _pool_port(pool: list[int], held: list[Instance], wanted: Instance) -> int:
+    """Returns the port of the wanted sleeper, or else the pool's first free one. 0 with no pool."""
+    if not pool:
+        return 0
+    ports = {each.id: each.port for each in held}
+    return ports.get(wanted.id) or next((x for x in pool if x not in ports.values()), pool[0])
 
 
 def _edited(

@@ -9,10 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from controller.sandbox.admin import Json
+from controller.sandbox.hardware import Hardware, node_of
+from controller.sandbox.nvidia_smi import NvidiaSmi
 from controller.sandbox.objects import OURS
 from controller.sandbox.processes import Process
 
-_NVIDIA_SMI = '#!/bin/sh\nprintf "%s\\n" $GIVEN_GPUS\n'
+PRELOADER = "preloader"
+"""The container's name. Any other container of its Pod is a sidecar that never exits."""
 
 
 def is_preloader(pod: Json) -> bool:
@@ -20,27 +23,31 @@ def is_preloader(pod: Json) -> bool:
 
 
 class Container:
-    def __init__(self, pod: Json, gpus: Sequence[str]) -> None:
+    def __init__(self, pod: Json, gpus: Sequence[str], hardware: Hardware) -> None:
         self.restarts = 0
         self._folder = tempfile.TemporaryDirectory(prefix="launcher-populator-")
-        folder, (spec,) = Path(self._folder.name), pod["spec"]["containers"]
+        folder = Path(self._folder.name)
+        (spec,) = (each for each in pod["spec"]["containers"] if each["name"] == PRELOADER)
         self._message, self._log = folder / "termination-log", folder / "log"
         self._message.touch()
-        (folder / "nvidia-smi").touch(0o755)
-        (folder / "nvidia-smi").write_text(_NVIDIA_SMI)
+        self._nvidia_smi = NvidiaSmi(folder, hardware, node_of(pod), gpus)
         words = (
             x.replace(spec["terminationMessagePath"], str(self._message)) for x in spec["command"]
         )
         # With -P, a folder named "controller" or "cache" in the current one cannot shadow ours.
         self._command = [sys.executable, "-P", "-m", "controller", *list(words)[1:]]
         self._environment = {each["name"]: _value(each, pod) for each in spec["env"]}
-        self._environment |= {"PATH": str(folder), "GIVEN_GPUS": " ".join(gpus)}
+        self._environment["PATH"] = str(folder)
         self._kill_at: float | None = None
         self.process = Process(self._command, self._log, self._environment)
 
     def restart(self) -> None:
         self.restarts += 1
         self.process = Process(self._command, self._log, self._environment)
+
+    def crash(self) -> None:
+        """Kills the process. The kubelet restarts it, unless its Pod is being deleted."""
+        self.process.kill()
 
     def stop(self, grace_seconds: float) -> None:
         """Call it until the process has exited."""
@@ -55,6 +62,7 @@ class Container:
 
     def remove(self) -> None:
         self.process.kill()
+        self._nvidia_smi.close()
         self._folder.cleanup()
 
 

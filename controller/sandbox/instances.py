@@ -23,6 +23,9 @@ class Instance(NamedTuple):
     state: State = "asleep"
     config: Json | None = None
     """As it was given to the launcher's API."""
+    options: str = ""
+    has_slept: bool = False
+    log: str = ""
 
 
 class Choice(NamedTuple):
@@ -37,18 +40,20 @@ class _Dumper(yaml.SafeDumper):
         return style if isinstance(self.event, yaml.ScalarEvent) and self.event.implicit[0] else '"'
 
 
-def instance_id(server_config: Json, gpus: Sequence[str]) -> str:
+def instance_id(server_config: Json, gpus: Sequence[str], salt: str = "") -> str:
     """FMA's recipe. Go may write an unusual string or key otherwise, and a usual one alike."""
     given = server_config["spec"]["modelServerConfig"]
     text = yaml.dump({name: value for name, value in given.items() if value}, Dumper=_Dumper)
-    digest = hashlib.sha256(f"{text};gpus={','.join(gpus)}".encode()).digest()
+    digest = hashlib.sha256(f"{salt}{text};gpus={','.join(gpus)}".encode()).digest()
     return f"I{base64.urlsafe_b64encode(digest).decode().rstrip('=')}i"
 
 
-def instance_notes(server_config: Json, gpus: Sequence[str]) -> dict[str, str]:
+def instance_notes(
+    server_config: Json, gpus: Sequence[str], pool_port: int = 0, salt: str = ""
+) -> dict[str, str]:
     """The annotations that describe a bound launcher's instance, without FMA's prefix."""
     given = server_config["spec"]["modelServerConfig"]
-    port = str(given["port"])
+    port = str(pool_port or given["port"])
     config = {
         "options": f"{given.get('options', '')} --port {port}",
         "gpu_uuids": list(gpus),
@@ -57,7 +62,7 @@ def instance_notes(server_config: Json, gpus: Sequence[str]) -> dict[str, str]:
     }
     routing = {field: given.get(field) for field in ("labels", "annotations")}
     return {
-        "instance-id": instance_id(server_config, gpus),
+        "instance-id": instance_id(server_config, gpus, salt),
         "server-port": port,
         "vllm-config": _compact({name: value for name, value in config.items() if value}),
         "isc-routing-metadata": _compact({name: value for name, value in routing.items() if value}),

@@ -13,9 +13,11 @@ from itertools import count, islice
 from random import Random
 
 from controller.sandbox.admin import Admin, Json
-from controller.sandbox.containers import Container, is_preloader
+from controller.sandbox.containers import PRELOADER, Container, is_preloader
+from controller.sandbox.hardware import Hardware, node_of
 from controller.sandbox.objects import (
     GPU,
+    SERVER,
     annotation,
     gpu_uuid,
     name_of,
@@ -43,6 +45,9 @@ class Kubelet(Simulator):
         The device plugin gives the lowest free GPUs, or those that `random_gpus` draws.
         """
         super().__init__(admin)
+        self.hardware = Hardware()
+        self.lost_a_gpu: set[str] = set()
+        """The nodes that stay Ready, and yet refuse every Pod that asks for a GPU."""
         self.starting = True
         self.reaping = True
         self.start_seconds = start_seconds
@@ -59,12 +64,14 @@ class Kubelet(Simulator):
         finally:
             for container in self.containers.values():
                 container.remove()
+            self.containers.clear()
 
     async def publish_gpus(self, node: str, gpus: int) -> Json:
         """Offers the GPUs through DRA, in a ResourceSlice that goes when the Node does."""
         owner = {"apiVersion": "v1", "kind": "Node", "name": node, "controller": True}
         owner["uid"] = uid_of(await self.admin.get("Node", node))
-        item = resource_slice(node, gpus)
+        mebibytes = self.hardware.gpu_mebibytes.get(node, 80 * 1024)
+        item = resource_slice(node, gpus, memory=f"{mebibytes}Mi")
         item["metadata"]["ownerReferences"] = [owner]
         return await self.admin.apply(item)
 
@@ -86,7 +93,8 @@ class Kubelet(Simulator):
                     reap = partial(admin.delete, "Pod", meta["name"], **options)
                     yield from self.exclusive(meta["uid"], reap)
             elif is_preloader(pod) and pod["status"]["phase"] == "Running":
-                self.containers[meta["uid"]] = Container(pod, gpus_of(pod))
+                if "terminated" not in _status_of(pod, PRELOADER)["state"]:
+                    self.containers[meta["uid"]] = Container(pod, gpus_of(pod), self.hardware)
             elif _waits_to_start(pod):
                 since = self._pending_since[meta["uid"]] = earlier.get(meta["uid"], now)
                 if self.starting and now - since >= self._seconds_to_start(pod):
@@ -110,36 +118,42 @@ class Kubelet(Simulator):
 
     async def _start(self, pod: Json) -> None:
         admin = self.admin.within(pod["metadata"]["namespace"])
-        gpus = []
-        if _is_requester(pod) or is_preloader(pod):
+        if node_of(pod) in self.lost_a_gpu and _gpu_limit(pod):
+            message = f"Pod was rejected: Allocate failed due to unhealthy devices {GPU}"
+            status = {"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": message}
+        elif _is_requester(pod) or is_preloader(pod):
             gpus = sorted(await _claimed_gpus(admin, pod)) or await self._plugin_gpus(pod)
+            status = started_status(pod, gpus)
+        else:
+            status = started_status(pod)
         version = {"resourceVersion": pod["metadata"]["resourceVersion"]}
-        changes = {"metadata": version, "status": started_status(pod, gpus)}
+        changes = {"metadata": version, "status": status}
         self.remember(await admin.patch("Pod", name_of(pod), changes, "status"))
 
     async def _exited(self, pod: Json, container: Container) -> None:
-        """Its restartPolicy is OnFailure."""
+        """Its restartPolicy is OnFailure. A sidecar keeps the Pod running until it is deleted."""
         if uid_of(pod) not in self.containers:
             # The Pod went while this job waited for its turn.
             return
-        code, (status,) = container.process.exit_code, pod["status"]["containerStatuses"]
-        ending = {"terminated": {"exitCode": code, "message": container.message()}}
-        if code and "deletionTimestamp" not in pod["metadata"]:
+        code, is_deleted = container.process.exit_code or 0, "deletionTimestamp" in pod["metadata"]
+        ending = terminated(128 - code if code < 0 else code, message=container.message())
+        if code and not is_deleted:
             container.restart()
-            status = status | {"restartCount": container.restarts, "lastState": ending}
-            changes: Json = {"containerStatuses": [status]}
+            changes = with_status(pod, PRELOADER, restartCount=container.restarts, lastState=ending)
         else:
-            status = status | {"ready": False, "state": ending}
-            changes = {"phase": "Failed" if code else "Succeeded", "containerStatuses": [status]}
-            # The GPUs are free before the scheduler can hear of it.
-            self._given.pop(uid_of(pod), None)
+            changes = with_status(pod, PRELOADER, ready=False, state=ending)
+            if is_deleted or len(pod["spec"]["containers"]) == 1:
+                changes["phase"] = "Failed" if code else "Succeeded"
+                # The GPUs are free before the scheduler can hear of it.
+                self._given.pop(uid_of(pod), None)
         admin = self.admin.within(pod["metadata"]["namespace"])
         self.remember(await admin.patch("Pod", name_of(pod), {"status": changes}, "status"))
+        if not code and self.containers.pop(uid_of(pod), None):
+            container.remove()
 
     async def _plugin_gpus(self, pod: Json) -> list[str]:
         """A requester that asks for none gets one all the same, past the node's last if need be."""
         node, uid = pod["spec"]["nodeName"], uid_of(pod)
-        limits = pod["spec"]["containers"][0].get("resources", {}).get("limits", {})
         order: list[int] = []
         if self.random_gpus:
             allocatable = (await self.admin.get("Node", node))["status"]["allocatable"]
@@ -148,7 +162,7 @@ class Kubelet(Simulator):
         taken = {gpu for holder, gpus in self._given.items() if holder != uid for gpu in gpus}
         uuids = (gpu_uuid(node, index) for part in (order, count(len(order))) for index in part)
         free = (each for each in uuids if each not in taken)
-        gpus = sorted(islice(free, int(limits.get(GPU, 0)) or _is_requester(pod)))
+        gpus = sorted(islice(free, _gpu_limit(pod) or _is_requester(pod)))
         if uid in self.pods:
             self._given[uid] = gpus
         return gpus
@@ -166,6 +180,11 @@ async def _claimed_gpus(admin: Admin, pod: Json) -> list[str]:
         for claim in claims
         for result in claim["status"].get("allocation", {}).get("devices", {}).get("results", ())
     ]
+
+
+def _gpu_limit(pod: Json) -> int:
+    limits = (each.get("resources", {}).get("limits", {}) for each in pod["spec"]["containers"])
+    return sum(int(each.get(GPU, 0)) for each in limits)
 
 
 def _is_requester(pod: Json) -> bool:
@@ -196,6 +215,31 @@ def started_status(pod: Json, gpus: Sequence[str] = ()) -> Json:
 def ready_status(requester: Json) -> Json:
     """Once its readiness probe passes."""
     return _status(requester, gpus_of(requester), runs=True, ready=True)
+
+
+def terminated(code: int, reason: str = "", message: str = "") -> Json:
+    """Returns the state of a container that has just exited."""
+    reason = reason or ("Error" if code else "Completed")
+    state = {"exitCode": code, "reason": reason, "message": message, "finishedAt": _now()}
+    return {"terminated": state}
+
+
+def with_status(pod: Json, container: str, **fields: object) -> Json:
+    """Returns a patch of the Pod's status that sets these fields of one container."""
+    statuses = pod["status"].get("containerStatuses", ())
+    return {"containerStatuses": [x | fields if x["name"] == container else x for x in statuses]}
+
+
+def out_of_memory_status(launcher: Json, restarts: int, *, restarted: bool) -> Json:
+    """Returns the status of a launcher whose inference server was killed at its memory limit."""
+    killed = terminated(137, "OOMKilled")
+    status = _status(launcher, (), runs=True, ready=restarted)
+    fields = {"lastState": killed} if restarted else {"state": killed}
+    return status | with_status({"status": status}, SERVER, restartCount=restarts, **fields)
+
+
+def _status_of(pod: Json, container: str) -> Json:
+    return next(each for each in pod["status"]["containerStatuses"] if each["name"] == container)
 
 
 def _status(pod: Json, gpus: Sequence[str], *, runs: bool, ready: bool) -> Json:

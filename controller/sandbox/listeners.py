@@ -40,7 +40,8 @@ class Listeners:
         for address in servers.keys() - wanted:
             servers.pop(address).close()
         for host, port in wanted - servers.keys():
-            protocol = web.Server(partial(self._answer, uid, port), access_log=None)
+            answer = partial(self._answer, uid, port)
+            protocol = web.Server(answer, access_log=None, handler_cancellation=True)
             try:
                 server = await asyncio.get_running_loop().create_server(protocol, host, port)
             except OSError as error:

@@ -11,9 +11,12 @@ FMA = "dual-pods.llm-d.ai/"
 OURS = "populator.fma.llm-d.ai/"
 HOSTNAME = "kubernetes.io/hostname"
 LAUNCHERS = "app.kubernetes.io/component=launcher"
+SERVER = "inference-server"
 IMAGE = "example.test/launcher:1"
 ASLEEP = "asleep.populator.fma.llm-d.ai/"
 GPU = "nvidia.com/gpu"
+GPU_MEMORY = "nvidia.com/gpu.memory"
+"""A node's label, in MiB."""
 GPU_DRIVER = "gpu.nvidia.com"
 
 
@@ -154,7 +157,9 @@ def gpu_uuid(node_name: str, index: int) -> str:
     return f"GPU-{UUID(bytes=hashlib.sha256(f'{node_name}/{index}'.encode()).digest()[:16])}"
 
 
-def resource_slice(node_name: str, gpus: int, product: str = "NVIDIA H100 80GB HBM3") -> Json:
+def resource_slice(
+    node_name: str, gpus: int, product: str = "NVIDIA H100 80GB HBM3", memory: str = "80Gi"
+) -> Json:
     """A node's GPUs, as NVIDIA's DRA driver lists them."""
     devices = [
         {
@@ -164,7 +169,7 @@ def resource_slice(node_name: str, gpus: int, product: str = "NVIDIA H100 80GB H
                 "uuid": {"string": gpu_uuid(node_name, index)},
                 "productName": {"string": product},
             },
-            "capacity": {"memory": {"value": "80Gi"}},
+            "capacity": {"memory": {"value": memory}},
         }
         for index in range(gpus)
     ]

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from controller.sandbox.admin import Admin, Json
 from controller.sandbox.binaries import SandboxError
+from controller.sandbox.hardware import Hardware
 from controller.sandbox.kubelet import gpus_of, ready_status
 from controller.sandbox.launchers import Launchers, Start
 from controller.sandbox.listeners import Address, Listeners
@@ -29,8 +30,15 @@ class RealBinder(Launchers):
         *,
         signature_lag: float = 0.1,
         on_start: Callable[[Start], object] = lambda _: None,
+        hardware: Hardware | None = None,
     ) -> None:
-        super().__init__(admin, signature_lag=signature_lag, serves_http=True, on_start=on_start)
+        super().__init__(
+            admin,
+            signature_lag=signature_lag,
+            serves_http=True,
+            on_start=on_start,
+            hardware=hardware,
+        )
         self._program, self._kubeconfig = program, kubeconfig
         self._requesters = Listeners(self._requester_ports, self._answer)
         self._arrivals: dict[str, tuple[float, set[str]]] = {}  # with the launchers that were up

@@ -1,8 +1,14 @@
 """Configs with options, and acting on launchers as a kubelet, a sidecar or the binder would."""
 
+import base64
+import copy
+import hashlib
+import json
 from contextlib import asynccontextmanager
 
 from controller.cli.demo.command import launcher_for
+from controller.launcher.hashing import canonical_pod, hashed_bytes
+from controller.model.configs import decode_config
 from controller.sandbox.admin import connect
 from controller.sandbox.binder import Binder
 from controller.sandbox.kubelet import started_status
@@ -54,10 +60,28 @@ def deleted(world):
     return [call.name for call in world.stored("delete")]
 
 
+def controlled_launcher_for(config, node):
+    """The Pod of a binder that hashes its owner with `controller: true`, as v0.8.0 may."""
+
+    def digest(data):
+        return base64.b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
+
+    hashed = hashed_bytes(canonical_pod(decode_config(json.dumps(config).encode())))
+    template = digest(hashed.replace(b'"controller":false', b'"controller":true', 1))
+    pod = copy.deepcopy(launcher_for(config, node))
+    pod["metadata"]["ownerReferences"][0]["controller"] = True
+    pod["metadata"]["annotations"] |= {
+        FMA + "launcher-populator-template-hash": template,
+        FMA + "launcher-config-hash": digest(f"{template};node={node}".encode()),
+    }
+    return pod
+
+
 @asynccontextmanager
-async def binder_running(world, **options):
+async def binder_running(world, *, controlling_owner=False, **options):
+    build = controlled_launcher_for if controlling_owner else launcher_for
     async with (
         connect(world.plane.api.kubeconfig("binder"), world.namespace) as admin,
-        Binder(admin, launcher_for, **options).running() as binder,
+        Binder(admin, build, hardware=world.kubelet.hardware, **options).running() as binder,
     ):
         yield binder
