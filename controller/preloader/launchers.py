@@ -74,7 +74,8 @@ class Launcher:
         except LauncherError:
             return ""
         lines = [line.strip() for line in log.splitlines() if line.strip()]
-        return next((x for x in reversed(lines) if "Error" in x), lines[-1] if lines else "")
+        errors = (x for x in reversed(lines) if "Error" in x and "root cause" not in x)
+        return next(errors, lines[-1] if lines else "")
 
     def is_sleeping(self, instance: Instance) -> bool | None:
         """Returns None while its port is shut, as it is until the model has loaded."""

@@ -18,6 +18,7 @@ from cache.resources import Resource
 Json = dict[str, Any]
 
 _CLUSTER_KINDS = {
+    "APIService",
     "ClusterRole",
     "ClusterRoleBinding",
     "CustomResourceDefinition",

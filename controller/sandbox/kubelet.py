@@ -93,7 +93,7 @@ class Kubelet(Simulator):
                     reap = partial(admin.delete, "Pod", meta["name"], **options)
                     yield from self.exclusive(meta["uid"], reap)
             elif is_preloader(pod) and pod["status"]["phase"] == "Running":
-                if "terminated" not in _status_of(pod, PRELOADER)["state"]:
+                if not _has_exited(pod):
                     self.containers[meta["uid"]] = Container(pod, gpus_of(pod), self.hardware)
             elif _waits_to_start(pod):
                 since = self._pending_since[meta["uid"]] = earlier.get(meta["uid"], now)
@@ -148,8 +148,8 @@ class Kubelet(Simulator):
                 self._given.pop(uid_of(pod), None)
         admin = self.admin.within(pod["metadata"]["namespace"])
         self.remember(await admin.patch("Pod", name_of(pod), {"status": changes}, "status"))
-        if not code and self.containers.pop(uid_of(pod), None):
-            container.remove()
+        if not code and uid_of(pod) in self.containers:
+            self.containers.pop(uid_of(pod)).remove()
 
     async def _plugin_gpus(self, pod: Json) -> list[str]:
         """A requester that asks for none gets one all the same, past the node's last if need be."""
@@ -238,8 +238,9 @@ def out_of_memory_status(launcher: Json, restarts: int, *, restarted: bool) -> J
     return status | with_status({"status": status}, SERVER, restartCount=restarts, **fields)
 
 
-def _status_of(pod: Json, container: str) -> Json:
-    return next(each for each in pod["status"]["containerStatuses"] if each["name"] == container)
+def _has_exited(preloader: Json) -> bool:
+    statuses = preloader["status"].get("containerStatuses", ())
+    return any(x["name"] == PRELOADER and "terminated" in x["state"] for x in statuses)
 
 
 def _status(pod: Json, gpus: Sequence[str], *, runs: bool, ready: bool) -> Json:

@@ -103,7 +103,7 @@ class LauncherApi(Listeners):
         if launchers.sleep_seconds and not instance.has_slept:
             loop = asyncio.get_running_loop()
             loop.call_later(launchers.sleep_seconds, launchers.sleep, uid, instance.id)
-            while launchers.instance(uid, instance.id) == instance:  # noqa: ASYNC110
+            while launchers.instance(uid, instance.id) == instance:
                 await asyncio.sleep(0.02)
         else:
             launchers.sleep(uid, instance.id)

@@ -82,6 +82,6 @@ async def binder_running(world, *, controlling_owner=False, **options):
     build = controlled_launcher_for if controlling_owner else launcher_for
     async with (
         connect(world.plane.api.kubeconfig("binder"), world.namespace) as admin,
-        Binder(admin, build, hardware=world.kubelet.hardware, **options).running() as binder,
+        Binder(admin, build, hardware=world.hardware, **options).running() as binder,
     ):
         yield binder

@@ -1,6 +1,7 @@
 """What tests of preloading share."""
 
 from controller.sandbox import objects
+from tests.support.waiting import eventually
 
 PRIORITY_CLASS = {
     "apiVersion": "scheduling.k8s.io/v1",
@@ -15,6 +16,33 @@ PRELOADERS = objects.OURS + "preloader"
 def model(name, port, spares=None, options="", config="vllm"):
     notes = {"sleep-memory": "8Gi"} | ({} if spares is None else {"preload": str(spares)})
     return objects.server_config(name, config, port, f"--model {name} {options}".strip(), notes)
+
+
+async def inject_sidecars(world):
+    """Gives each new preloader a first container that never exits, as a service mesh does."""
+    version, name = "admissionregistration.k8s.io/v1beta1", f"sidecars-{world.namespace}"
+    sidecar = '{"name": "mesh-proxy", "image": "example.test/proxy:1"}'
+    patch = f'[JSONPatch{{op: "add", path: "/spec/containers/0", value: {sidecar}}}]'
+    pods = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}
+    match = {
+        "resourceRules": [pods | {"operations": ["CREATE"]}],
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": world.namespace}},
+        "objectSelector": {"matchExpressions": [{"key": PRELOADERS, "operator": "Exists"}]},
+    }
+    mutations = [{"patchType": "JSONPatch", "jsonPatch": {"expression": patch}}]
+    policy = {"matchConstraints": match, "mutations": mutations, "reinvocationPolicy": "Never"}
+    shared = {"apiVersion": version, "metadata": {"name": name}}
+    await world.apply_until_the_end(
+        shared | {"kind": "MutatingAdmissionPolicy", "spec": policy},
+        shared | {"kind": "MutatingAdmissionPolicyBinding", "spec": {"policyName": name}},
+    )
+    probe = objects.requester("probe", "n1", "")
+    probe["metadata"]["labels"] = {PRELOADERS: "true"}
+
+    async def containers():
+        return len((await world.admin.create(probe, dryRun="All"))["spec"]["containers"])
+
+    await eventually(containers, 2)
 
 
 def awake_unbound(binder):

@@ -22,6 +22,7 @@ from controller.sandbox import objects
 from controller.sandbox.admin import concurrently, connect, resource_of
 from controller.sandbox.binder import bind
 from controller.sandbox.kubelet import Kubelet
+from controller.sandbox.metrics_api import MetricsApi
 from controller.sandbox.objects import is_live, is_ready, label
 from controller.sandbox.processes import isolated_environment
 from controller.state.options import Options
@@ -61,6 +62,7 @@ class World:
     def __init__(self, plane, admin, binder, stack):
         self.plane, self.admin, self.namespace = plane, admin, admin.namespace
         self.kubelet = Kubelet(admin.within(""))
+        self.hardware = self.kubelet.hardware
         self.clock = ManualClock(running=True)
         self.audit = AuditLog(plane.api.audit_log, from_now=True)
         self.controller = None
@@ -77,6 +79,17 @@ class World:
     async def add_nodes(self, *names, resources=None, labels=None):
         nodes = (objects.node(name, resources, labels) for name in names)
         await concurrently(partial(self.admin.create, node) for node in nodes)
+
+    async def add_gpu_node(self, name, gpus, mebibytes, *, memory="512Gi", labelled=True):
+        """Its GPUs' memory is enforced. Only a `labelled` node tells the controller their size."""
+        self.hardware.gpu_mebibytes[name] = mebibytes
+        labels = {objects.GPU_MEMORY: str(mebibytes)} if labelled else {}
+        await self.add_nodes(name, resources={objects.GPU: gpus, "memory": memory}, labels=labels)
+
+    async def serve_metrics(self, resolution=0.2):
+        api = MetricsApi(self.hardware, resolution)
+        await self._stack.enter_async_context(api.serving(self.plane, self.admin))
+        return api
 
     async def set_allocatable(self, node, resources):
         amounts = {resource: str(amount) for resource, amount in resources.items()}
