@@ -7,6 +7,7 @@ import yaml
 from click.testing import CliRunner
 
 from controller.cli.files.documents import read_value
+from controller.cli.files.manifests import KINDS, read_manifests
 from controller.cli.main import main
 from controller.sandbox import objects
 from tests.unit.test_vectors import PODS
@@ -92,6 +93,20 @@ def test_plain_scalars_are_read_as_kubectl_reads_them():
     ]
 
 
+def test_the_last_of_a_repeated_key_counts_and_is_named(tmp_path):
+    result = render(tmp_path, f"kind: Other\n{YAML}")
+    assert pods(result) == [PODS[1]["pod"]]
+    assert 'line 3: the key "kind" appears twice; as with kubectl' in result.stderr
+
+
+def test_an_annotation_with_no_value_is_an_empty_one(tmp_path):
+    config = objects.config("c")
+    config["metadata"]["annotations"] = {"note": None}
+    config["spec"]["podTemplate"]["metadata"] = {"annotations": {"note": None}}
+    assert len(pods(render(tmp_path, yaml.safe_dump(config)))) == 1
+    assert read_manifests([str(tmp_path / "in.yaml")], KINDS)[0].annotations == {"note": ""}
+
+
 def test_render_warns_when_its_hash_would_not_be_the_live_one(tmp_path):
     config = objects.config("c", container={"ports": [{"containerPort": 1}], "imagee": "x"})
     assert "no metadata.uid" in render(tmp_path, json.dumps(config)).stderr
@@ -123,7 +138,10 @@ FAULTS = [
     ("a:\n\tb: c", 'in "\\tb: c"'),
     ('{"kind": "List",\n "items": [}', "line 2, column 12"),
     (f"{OTHER}---\njust words", 'document 2: the document: "just words" is not'),
-    (YAML + "kind: Other\n", 'the key "kind" appears twice'),
+    ("a: {{ .Values.name }}", "unrendered template"),
+    ("a: &a 1\nkind: A\n---\nb: *a", 'document 2: line 4: the alias "a" has no anchor'),
+    ("a: {<<: 1}", "<< merges maps"),
+    ("a0: &a0 x\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 999)), "100 levels"),
     (YAML.replace("kind: LauncherConfig", "kind: LauncherConfg"), 'kind: "LauncherConfg" is not'),
     (YAML.replace("v1alpha1", "v1"), 'apiVersion: "fma.llm-d.ai/v1" is not'),
     (
@@ -137,9 +155,10 @@ FAULTS = [
     ("[" * 10**6, "nested more than 100"),
     (BOMB, "aliases expand"),
     ("a: &a [*a]", "alias contains itself"),
-    ("a: " + "9" * 5000, "too long"),
-    ("a: !!binary aGk=", "not a value that Kubernetes accepts"),
-    ("a: !!python/name:os.system", "could not determine a constructor"),
+    ('{"a": ' + "9" * 5000 + "}", "is not a value that"),
+    ('{"a": NaN}', '"NaN" is not a value'),
+    ("a: .inf", "not a value that Kubernetes accepts"),
+    ("a: !!binary a", "not base64"),
 ]
 
 

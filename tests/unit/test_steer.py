@@ -7,6 +7,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
+from controller.cli.files.documents import parse
 from controller.cli.main import main
 from controller.model import names
 from controller.model.affinity import PREFERRED
@@ -58,7 +59,136 @@ def test_other_documents_pass_through_as_they_were_written():
     text = steer(
         "-f", "-", stdin=f"---\n{kept}---\n# Mine\n{yaml.safe_dump(workload('b', 'chat'))}"
     )
-    assert text.startswith(f"{kept}---\n# Mine\n")
+    assert text.startswith(f"---\n{kept}---\n# Mine\n")
+
+
+def run(text, *flags):
+    result = CliRunner().invoke(main, ["steer", "-f", "-", *flags], text.encode())
+    assert result.exit_code == 0, result.output
+    return result.stdout_bytes.decode(), result.stderr
+
+
+def values(text):
+    return [each.value for each in parse(text) if each.value is not None]
+
+
+def is_within(lines, text):
+    rest = iter(text.splitlines(keepends=True))
+    return all(line in rest for line in lines)
+
+
+NEIGHBOUR = "--- # é\nkind: Map\ndata: {a: 1, a: y, b: 1e100}\nlast: |\n  no newline"
+POD = f"""\
+kind: Pod  # é 😀
+metadata:
+    name: 'p'
+    labels: &labels {{a: b}}
+    annotations:
+        empty:
+        {names.SERVER_CONFIG}: chat
+other: [*labels, y, n, 1e100, 0644]
+spec:
+    hostIPC: n
+    hostIPC: y
+AFFINITY
+    containers:
+    -   name: a  # the server
+        resources:
+            limits:
+                nvidia.com/gpu: 1
+                # Enough
+                cpu: 1.50
+        args:
+        - |+
+          kept
+
+# The end
+"""
+OWN = f"    affinity:\n      podAffinity:\n        {PREFERRED}:"
+AFFINITIES = [
+    "",
+    "    affinity:\n      nodeAffinity: {}  # none",
+    f"{OWN}\n        - weight: 5  # mine\n        # more to come",
+    f"{OWN}\n          -   weight: 5",
+    "    <<: {affinity: {nodeAffinity: {}}}",
+]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("affinity", AFFINITIES)
+@pytest.mark.parametrize("flags", [(), ("--dra", "-n", "ns")])
+def test_only_what_steers_is_changed(affinity, newline, flags):
+    given = f"\n\n{POD.replace('AFFINITY', affinity)}{NEIGHBOUR}".replace("\n", newline)
+    text, _ = run(given, *flags)
+    lines = given.splitlines(keepends=True)
+    assert is_within([x for x in lines if not (flags and "nvidia.com/gpu" in x)], text)
+    assert text.endswith(NEIGHBOUR.replace("\n", newline))
+    assert values(text) == steered(*values(given), flags=flags)
+    assert run(text, *flags)[0] == text
+
+
+@pytest.mark.parametrize(
+    "affinity",
+    ["    affinity: {}", "    affinity:", "    affinity: *labels", f"{OWN} [{{weight: 5}}, ]"],
+)
+def test_an_empty_or_aliased_value_is_the_only_line_replaced(affinity):
+    given = POD.replace("AFFINITY", affinity)
+    text, warnings = run(given)
+    kept = given.replace(affinity + "\n", "").splitlines(keepends=True)
+    assert is_within(kept, text) and "in place" not in warnings
+    assert values(text) == steered(*values(given))
+
+
+def test_a_part_that_an_alias_shares_is_steered_alone_and_the_lost_layout_is_named():
+    given = POD.replace("AFFINITY", "    affinity: &shared {a: b}") + "copy: *shared\n"
+    text, warnings = run(given + NEIGHBOUR)
+    assert "document 1 cannot be edited in place" in warnings and text.endswith(NEIGHBOUR)
+    assert values(text)[0]["copy"] == {"a": "b"}
+    assert values(text)[0] == steered(*values(given))[0]
+
+
+@pytest.mark.parametrize("indent", [None, "\t"])
+@pytest.mark.parametrize("note", ["plain", "😀"])
+def test_json_stays_json_unless_it_joins_other_documents(indent, note):
+    item = with_gpus(1) | {"note": note}
+    given = json.dumps(item, indent=indent)
+    assert json.loads(run(given)[0]) == steered(item)[0]
+    flags = ("--dra", "-n", "ns")
+    assert values(run(given, *flags)[0]) == steered(item, flags=flags)
+
+
+def test_files_are_joined_without_running_into_each_other(tmp_path):
+    for name, text in (("a.json", '{"kind": "A"}'), ("b.yaml", NEIGHBOUR), ("c.yaml", OTHER)):
+        (tmp_path / name).write_text(text)
+    assert steer("-f", str(tmp_path)) == f'---\n{{"kind": "A"}}\n{NEIGHBOUR}\n---\n{OTHER}'
+
+
+def kserve(kind, spec, **metadata):
+    version = "serving.kserve.io/v1beta1"
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": "s"} | metadata, "spec": spec}
+
+
+def test_kserves_pod_specs_are_steered_by_the_annotations_beside_them():
+    def part(model, field=None):
+        pod = {"containers": [{"name": "main"}]}
+        return ({field: pod} if field else pod) | {"annotations": {names.SERVER_CONFIG: model}}
+
+    own, inherited, llm = steered(
+        kserve("InferenceService", {"predictor": part("chat")}),
+        kserve("InferenceService", {"predictor": {"containers": []}}, **part("code")),
+        kserve("LLMInferenceService", part("chat", "template") | {"prefill": part("b", "worker")}),
+    )
+    pods = [x["spec"]["predictor"] for x in (own, inherited)]
+    pods += [llm["spec"]["template"], llm["spec"]["prefill"]["worker"]]
+    expected = map(objects.steering_affinity, ("chat", "code", "chat", "b"))
+    assert [each["affinity"] for each in pods] == list(expected)
+
+
+@pytest.mark.parametrize("kind", ["LLMInferenceService", "InferenceService"])
+def test_an_object_that_names_a_model_and_cannot_be_steered_is_named(kind):
+    given = yaml.safe_dump(kserve(kind, {}, annotations={names.SERVER_CONFIG: "chat"}))
+    text, warnings = run(given)
+    assert text == given and f'({kind} s) is not steered: it names the model "chat"' in warnings
 
 
 @pytest.mark.parametrize(

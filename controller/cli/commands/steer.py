@@ -63,7 +63,8 @@ def steer(
     if output or values["gpus"] or values["container"]:
         raise BadInput("-o, --gpus and --container do not go with -f, which reads the files")
     found, kai = files_in(files, values["recursive"]), values["kai_scheduler_name"]
-    click.echo(steer_files(found, values["namespace"], dra=dra, kai_scheduler=kai), nl=False)
+    steered = steer_files(found, values["namespace"], dra=dra, kai_scheduler=kai)
+    click.echo(steered.encode(), nl=False)  # As bytes, so that no locale changes them.
 
 
 def _by_name(

@@ -169,8 +169,9 @@ def _manifest(origin: str, kind: str, item: Json) -> Manifest:
     for field, value in (("name", name), ("namespace", namespace or "default")):
         if not is_object_name(value):
             raise invalid(f"metadata.{field}", value, "is not lower-case letters, digits, - and .")
+    # The API server stores an annotation with no value as an empty one.
     annotations = {
-        key: as_text(value, f"metadata.annotations[{key}]")
+        key: "" if value is None else as_text(value, f"metadata.annotations[{key}]")
         for key, value in as_map(metadata.get("annotations"), "metadata.annotations").items()
     }
     uid = as_text(metadata.get("uid") or "", "metadata.uid")

@@ -12,20 +12,51 @@ from controller.model.names import Ref
 from controller.model.placements import KAI_QUEUE, KUEUE_QUEUE
 from controller.model.quantity import UNIT, parse_quantity
 
+_KSERVE = "serving.kserve.io/"
 
-def requester_templates(value: Any) -> Iterator[tuple[str, Json]]:
+
+def requester_templates(item: Json) -> list[tuple[str, Json]]:
     """Returns each Pod or Pod template that names a model and does not opt out, with the model."""
-    if isinstance(value, list):
-        yield from (found for each in value for found in requester_templates(each))
-    elif isinstance(value, dict):
-        notes, spec = _at(value, "metadata", "annotations"), _at(value, "spec")
-        if names.SERVER_CONFIG not in notes or "containers" not in spec:
-            yield from requester_templates(list(value.values()))
-        elif str(notes.get(names.STEER)).lower() != "false":
+    is_kserve = str(item.get("apiVersion")).startswith(_KSERVE)
+    found = []
+    for template in _kserve_templates(item) if is_kserve else _maps_in(item):
+        notes = _at(template, "metadata", "annotations")
+        if _wants_steering(notes) and "containers" in _at(template, "spec"):
             model = as_text(notes[names.SERVER_CONFIG], names.SERVER_CONFIG)
             if not names.is_object_name(model):
                 raise invalid(names.SERVER_CONFIG, model, "is not the name of an object")
-            yield model, value
+            found.append((model, template))
+    return found
+
+
+def models_named(item: Json) -> set[str]:
+    """Returns the models that an annotation asks for, whether it is a Pod template's or not."""
+    notes = (_at(each, "annotations") for each in _maps_in(item))
+    return {str(each[names.SERVER_CONFIG]) for each in notes if _wants_steering(each)}
+
+
+def _wants_steering(notes: Json) -> bool:
+    return bool(notes.get(names.SERVER_CONFIG)) and str(notes.get(names.STEER)).lower() != "false"
+
+
+def _maps_in(value: Json | list[Any]) -> Iterator[Json]:
+    if isinstance(value, dict):
+        yield value
+    for each in value.values() if isinstance(value, dict) else value:
+        if isinstance(each, dict | list):
+            yield from _maps_in(each)
+
+
+def _kserve_templates(item: Json) -> Iterator[Json]:
+    """Pairs each Pod spec with the labels and annotations that KServe keeps beside it."""
+    spec = _at(item, "spec")
+    if item["kind"] == "InferenceService":
+        for part in (_at(spec, each) for each in ("predictor", "transformer", "explainer")):
+            notes = _at(item, "metadata", "annotations") | _at(part, "annotations")
+            yield {"metadata": {"labels": part.get("labels"), "annotations": notes}, "spec": part}
+    else:  # An LLMInferenceService, or a config of one.
+        for part in (spec, _at(spec, "prefill")):
+            yield from ({"metadata": part, "spec": part.get(x)} for x in ("template", "worker"))
 
 
 def add_affinity(template: Json, model: str) -> None:
