@@ -18,6 +18,7 @@ from controller.cli.errors import BadInput, Failure, warn
 from controller.cli.files.manifests import files_option, recursive_option
 from controller.cli.files.scenarios import read_arrivals, read_scenario
 from controller.cli.files.traces import MOST_STARTS
+from controller.cli.files.traces.tables import SPELLINGS
 from controller.cli.flags import Flag, Kind, choice, duration, whole, without_defaults
 from controller.cli.output import output_option, print_json, print_line
 from controller.cli.reports.simulation import obstacle_to, plot, print_summary
@@ -52,6 +53,21 @@ def _share(text: str) -> float:
     return percent / 100
 
 
+def _columns(text: str) -> dict[str, str]:
+    pairs = (each.split("=") for each in text.split(","))
+    columns = {role.strip().lower(): name.strip() for role, name in pairs}
+    if columns.keys() - SPELLINGS.keys() or not all(columns.values()):
+        raise ValueError
+    return columns
+
+
+_COLUMNS = Kind(
+    "ROLE=NAME,...",
+    _columns,
+    f"a list of columns for any of {', '.join(SPELLINGS)}",
+    "time=Began,model=Service",
+    repeats=True,
+)
 _FLEET = Kind(
     "NxGPUS,...", _fleet, f"up to {_MOST_NODES} nodes of 1 to {_MOST_GPUS} GPUs", "16x2,4x8"
 )
@@ -64,11 +80,16 @@ _LOAD = (
     Flag("starts-per-hour", whole(1, 10**6, 125), "Its rate.", 125),
     Flag("duration", duration(0), "How long each of its requesters serves.", 180.0),
 )
+_TRACE = (
+    Flag("trace-columns", _COLUMNS, "Its columns or labels, if their names are unusual."),
+    Flag("idle-timeout", duration(0), "Its rows are requests, and a model this long idle stops."),
+)
 _FLAGS = (
     Flag("nodes", _FLEET, "The fleet, all of which every policy selects. Else the files' Nodes."),
     Flag("node-memory", Kind("QUANTITY", SIZE.parse, SIZE.expected, "1Ti"), "Else 256Gi a GPU."),
     Flag("gpu-order", choice("lowest", "random", "dra"), "How nodes hand out GPUs.", "lowest"),
-    Flag("trace", flags.TEXT, "A CSV with time, model and duration, or the controller's log.", ""),
+    Flag("trace", flags.TEXT, "A CSV of starts, replica counts, or the controller's log.", ""),
+    *_TRACE,
     *_LOAD,
     Flag("target-hot", Kind("N%", _share, "a percentage", "95%"), "Find the smallest pool for it."),
     Flag("boot-time", duration(0), "Of a launcher.", _TIMES.boot),
@@ -144,6 +165,8 @@ def _check(image: Path | None, values: dict[str, Any]) -> None:
     given = without_defaults(values)
     if values["trace"] and (extra := [each.name for each in _LOAD if each.field in given]):
         raise BadInput(f"--{extra[0]} is for a built-in load, and does not go with --trace")
+    if not values["trace"] and (extra := [each.name for each in _TRACE if each.field in given]):
+        raise BadInput(f"--{extra[0]} needs --trace")
     if image and not find_spec("matplotlib"):
         raise BadInput('--plot needs matplotlib: in a clone, run pip install ".[plot]"')
     if image and not (image.suffix.lower() in _PLOTS and image.parent.is_dir()):

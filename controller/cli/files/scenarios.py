@@ -18,7 +18,8 @@ from controller.cli.files.manifests import (
     manifests_among,
     read_objects,
 )
-from controller.cli.files.traces import Row, read_trace
+from controller.cli.files.traces import read_trace
+from controller.cli.files.traces.values import Row
 from controller.cli.shared_flags import options_from
 from controller.launcher.model_specs import model_spec
 from controller.model import names
@@ -81,7 +82,7 @@ def read_arrivals(values: dict[str, Any], scenario: Scenario) -> list[Arrival]:
     models = [decode_server_config(msgspec.json.encode(each)) for each in scenario.models]
     if values["trace"]:
         with blaming(""):
-            rows = read_trace(values["trace"])
+            rows = read_trace(values["trace"], values["trace_columns"], values["idle_timeout"])
     else:
         per_second, life = values["starts_per_hour"] / 3600, values["duration"]
         drawn = loads.draw(
