@@ -43,6 +43,8 @@ def table(*rows):
         ("time,model,duration", '"Mar 2, 2026 8:00 AM",chat,PT5M'),
         ("time,model,duration", '"Mon, 02 Mar 2026 09:00:00 GMT+0100",chat,4 min 60 sec'),
         ("time,model,duration", "2026-03-02 09:00:00 +0100 CET,chat,0 days 00:05:00"),
+        ("time,model,duration", f"{AT},chat,3.00E+02"),
+        ("time,model,duration_ms", f'{AT},chat,"300,000.0"'),
         ("start,model,End time", f"{AT},chat,2026-03-02T08:05:00Z"),
         ("time,timestamp,model,duration,end,stop", f"{AT},1,chat,300,2,3"),
         ("Start time,March\ntime,model,duration", f"{AT},chat,300"),
@@ -88,6 +90,7 @@ def test_other_columns_are_named_and_keep_their_units(read):
         ),
         (f"time,model,end\n{AT},chat,{AT - 1}", "row 2: end.*before its start"),
         (f"time,model,end\n{AT},chat,{AT * 2}", "row 2 lasts for more than a year"),
+        (f"time;model;duration\n{AT};chat;12.000", "row 2: duration.*thousands"),
         ("timestamp,start_time,model,duration\n1,2,chat,90", "--trace-columns time=NAME"),
         ("time,service,duration\n1,chat,90", "--trace-columns model=NAME"),
         ("time,service,took\n1,chat,90", 'row 2: "service".*--trace-columns model=NAME'),
@@ -242,3 +245,8 @@ STREAMS = [
 )
 def test_our_lines_are_found_in_the_exports_of_log_stores(read, text):
     assert read(text) == [(0, "team/chat", 90), (60, "team/chat", 30)]
+
+
+def test_an_end_whose_start_was_cut_off_is_counted_aloud(read, capsys):
+    assert read("\n".join(LINES[1:])) == [(60, "team/chat", 30)]
+    assert "whose start is not in the log: 1" in capsys.readouterr().err

@@ -9,6 +9,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from controller.cli.errors import warn
 from controller.cli.files.traces.values import Row, read_count, read_time
 from controller.model.fields import InvalidError, Json, as_text
 from controller.reporting.starts import ENDED, STARTED
@@ -28,6 +29,9 @@ def starts(text: str) -> Iterator[Row]:
     except (InvalidError, RecursionError, csv.Error) as error:
         raise InvalidError(f"{place}: {error}") from None
     events.sort(key=lambda each: each[0].time)
+    started = {pod for _, event, pod in events if event == STARTED}
+    if unmatched := {pod for _, _, pod in events} - started:
+        warn(f"leaving out the requesters whose start is not in the log: {len(unmatched)}")
     running: dict[str, Row] = {}
     for row, event, pod in events:
         if event == STARTED:

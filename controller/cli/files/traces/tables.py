@@ -78,6 +78,9 @@ class Table:
     def cell(self, cells: list[str], role: str) -> str:
         if not (text := cells[self.columns[role]]):
             raise InvalidError(f"its {role} is empty")
+        # Semicolons come from locales in which a point groups the digits.
+        if self._separator == ";" and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
+            raise invalid(role, text, "may have a decimal point or a thousands separator")
         return text
 
     def model(self, cells: list[str]) -> str:

@@ -28,6 +28,8 @@ UNITS = {
 }
 _NUMBER = re.compile(r"\d{1,19}([.,]\d{1,20})?", re.ASCII)
 _GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}")
+# For durations only: an exponent has cost a Unix time its last digits.
+_SPREADSHEET_NUMBER = re.compile(r"\d(\.\d+)?[eE][-+]?\d+|\d{1,3}(,\d{3})+\.\d+", re.ASCII)
 _LATEST = 1e10  # The year 2286
 _DEFAULTS = datetime.fromisoformat("2000-01-01"), datetime.fromisoformat("2004-03-03")
 
@@ -88,8 +90,10 @@ def read_duration(text: str, column: str, unit: float | None) -> float:
     own_unit = UNITS.get(text[len(amount) :]) if amount != text else unit or 1
     if re.fullmatch(r"\d*:\d+([.,]\d+)?", text):
         raise invalid(column, text, "may be hours or minutes; write it as 00:05:00")
-    if own_unit and (number := _number(amount.strip(), column)) is not None:
-        seconds: float | None = number * own_unit
+    if own_unit and _SPREADSHEET_NUMBER.fullmatch(amount.strip()):
+        seconds: float | None = float(amount.replace(",", "")) * own_unit
+    elif own_unit and (number := _number(amount.strip(), column)) is not None:
+        seconds = number * own_unit
     else:
         seconds = _spelled(text) if len(text) <= 64 else None
     if seconds is None or not 0 <= seconds <= LONGEST:
