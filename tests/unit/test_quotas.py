@@ -1,4 +1,4 @@
-"""How much of a quota preloading may take. tests/api/test_quotas.py checks the sums themselves."""
+"""How much of a quota preloading may take. An API test checks the sums themselves."""
 
 import msgspec
 import pytest
