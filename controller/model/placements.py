@@ -1,6 +1,6 @@
 """How a model's requesters are scheduled, so that its preloaders can be scheduled alike."""
 
-from functools import lru_cache
+from typing import TypeVar
 
 import msgspec
 from msgspec import Raw, Struct, field
@@ -10,12 +10,17 @@ from controller.model.charges import Charge
 from controller.model.label_selector import Expression
 from controller.model.nodes import Node, Toleration
 from controller.model.quantity import UNIT
+from controller.model.sharing import BoundedCache
 from controller.model.wire import decode_as
 
 KAI_QUEUE, KUEUE_QUEUE = "kai.scheduler/queue", "kueue.x-k8s.io/queue-name"
 QUEUE_LABELS = (KAI_QUEUE, "kai.scheduler/node-pool", KUEUE_QUEUE)
 
+_MOST_BYTES_OF_A_PART = 4096
+_FEW_TOLERATIONS = 8
+
 Labels = tuple[tuple[str, str], ...]
+T = TypeVar("T")
 
 
 class NodeTerm(Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -86,27 +91,39 @@ _LABELS = msgspec.json.Decoder(dict[str, str])
 
 
 def placement_of(pod: pod_wire.Pod, gpus_given: int = 0) -> Placement:
-    spec, notes, labels = pod.spec, pod.metadata.annotations, pod.metadata.labels
-    return _shared(
-        Placement(
-            gpus_given or dict(spec.requests()).get(names.NVIDIA_GPU, 0) // UNIT,
-            spec.scheduler_name,
-            spec.runtime_class_name,
-            tuple((name, labels[name]) for name in QUEUE_LABELS if name in labels),
-            pod_wire.shared_tolerations(bytes(spec.tolerations)),
-            _node_selector(spec.node_selector),
-            decode_as(_AFFINITY, spec.affinity).nodes.required.terms,
-            _number(notes.gpu_fraction, 1),
-            int(_number(notes.gpu_memory, 2**31)),
-            spec.charge(),
-        )
+    """Leaves out any part that is very large, as a Placement outlives its Pod and is saved."""
+    spec, labels = pod.spec, pod.metadata.labels
+    tolerations = pod_wire.shared_tolerations(bytes(spec.tolerations))
+    placement = Placement(
+        dict(spec.requests()).get(names.NVIDIA_GPU, 0) // UNIT or gpus_given,
+        spec.scheduler_name[: pod_wire.MOST_NAME_LENGTH],
+        spec.runtime_class_name,
+        tuple((name, labels[name]) for name in QUEUE_LABELS if name in labels),
+        _if_small(tolerations, tolerations[:_FEW_TOLERATIONS]),
+        _if_small(_node_selector(spec.node_selector), ()),
+        _if_small(decode_as(_AFFINITY, spec.affinity).nodes.required.terms, ()),
+        *kai_share(pod),
+        _if_small(spec.charge(), Charge()),
     )
+    return _shared(msgspec.json.encode(placement))
 
 
-@lru_cache(maxsize=1024)
-def _shared(placement: Placement) -> Placement:
+def kai_share(pod: pod_wire.Pod) -> tuple[float, int]:
+    """Returns the fraction of a GPU and the mebibytes that the Pod asks KAI for."""
+    if pod.spec.scheduler_name in ("", "default-scheduler"):
+        return 0.0, 0
+    notes = pod.metadata.annotations
+    return _number(notes.gpu_fraction, 1), int(_number(notes.gpu_memory, 2**31))
+
+
+def _if_small(part: T, otherwise: T) -> T:
+    return part if len(msgspec.json.encode(part)) <= _MOST_BYTES_OF_A_PART else otherwise
+
+
+@BoundedCache
+def _shared(encoded: bytes) -> Placement:
     """The replicas of a workload agree on it, so they share one copy."""
-    return placement
+    return msgspec.json.decode(encoded, type=Placement)
 
 
 def _node_selector(encoded: Raw) -> Labels:

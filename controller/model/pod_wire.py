@@ -14,6 +14,7 @@ from controller.model.requests import Requests, requests_of
 from controller.model.sharing import BoundedCache
 from controller.model.wire import Encoded, decode_as
 
+MOST_NAME_LENGTH = 253
 _ABSENT = Raw(b"{}")
 _HARMLESS = ("PodInitializing", "Completed")
 
@@ -37,6 +38,11 @@ class Annotations(Struct, gc=False):
     loading: str = field(default="", name=names.OURS + "loading")
     gpu_fraction: str = field(default="", name="gpu-fraction")
     gpu_memory: str = field(default="", name="gpu-memory")
+
+    def __post_init__(self) -> None:
+        """Cuts overlong names, which would stay in caches. They remain too long to be valid."""
+        self.server_config = self.server_config[: MOST_NAME_LENGTH + 1]
+        self.full_node_name = self.full_node_name[: MOST_NAME_LENGTH + 1]
 
 
 class Owner(Struct, gc=False):

@@ -1,18 +1,21 @@
 """Server-requesting Pods."""
 
 import re
-from sys import intern
 
 import msgspec
 from msgspec import Struct
 
 from controller.model import names, pod_wire
+from controller.model.accelerators import Accelerators
 from controller.model.duration import epoch
 from controller.model.names import Ref
-from controller.model.placements import Labels, Placement, placement_of
+from controller.model.placements import Labels, Placement, kai_share, placement_of
+from controller.model.quantity import UNIT
 from controller.model.requests import Requests
+from controller.model.sharing import intern
 
 _MOST_GPUS = 64
+_ACCELERATORS = Accelerators()
 _ASLEEP_LABEL = re.compile(rf'"({re.escape(names.ASLEEP_PREFIX)}[-\w.]+)"'.encode())
 
 
@@ -70,7 +73,7 @@ def decode_requester(pod: pod_wire.Pod) -> Requester | InactiveRequester:
     meta, notes = pod.metadata, pod.metadata.annotations
     created = epoch(meta.creation_timestamp, 0.0)
     listed = notes.accelerators.split(",", _MOST_GPUS)[:_MOST_GPUS]
-    gpus = tuple(intern(uuid[:80]) for uuid in listed if uuid)
+    gpus = tuple(intern(uuid[:80]) for uuid in listed if uuid)[: _most_gpus(pod)]
     steered_by = {intern(x.decode()) for x in _ASLEEP_LABEL.findall(bytes(pod.spec.affinity))}
     requester = Requester(
         intern(meta.namespace),
@@ -102,6 +105,14 @@ def decode_requester(pod: pod_wire.Pod) -> Requester | InactiveRequester:
 
 def shared_labels(labels: dict[str, str]) -> Labels:
     return tuple((intern(name), intern(value)) for name, value in labels.items())
+
+
+def _most_gpus(pod: pod_wire.Pod) -> int:
+    """Returns how many GPUs the Pod can hold. Its author could list any in its annotation."""
+    if pod.spec.resource_claims or any(kai_share(pod)):
+        return _MOST_GPUS
+    amounts = {name: x // UNIT for name, x in pod.spec.requests() if _ACCELERATORS.row_for(name)}
+    return amounts.get(names.NVIDIA_GPU) or sum(amounts.values())
 
 
 def _workload(meta: pod_wire.Metadata) -> str:

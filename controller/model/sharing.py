@@ -1,5 +1,6 @@
 """Lets records share what they have in common, in a bounded amount of memory."""
 
+import sys
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -32,3 +33,9 @@ class BoundedCache(Generic[Text, T]):
             self._results[key] = result
             self._size += len(key) + _BYTES_PER_ENTRY
         return result
+
+
+intern: Callable[[str], str] = sys.intern
+if sys.version_info[:2] == (3, 12):
+    # It never frees an interned string. Other versions free one with its last user.
+    intern = BoundedCache[str, str](str)

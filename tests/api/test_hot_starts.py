@@ -123,6 +123,7 @@ async def test_a_sleeper_is_out_of_reach_while_another_requester_has_its_gpu(wor
     launcher = (await visit(world, binder, "r1", "a")).launcher
     await labelled(world, launcher, "a")
     other = objects.requester("other", "n1", "of-another-config")
+    other["spec"]["containers"][0]["resources"] = {"limits": {objects.GPU: "1"}}
     other["metadata"]["annotations"][FMA + "accelerators"] = objects.gpu_uuid("n1", 0)
     await world.admin.create(other)
     await labelled(world, launcher)
