@@ -16,6 +16,7 @@ OUR_BUDGET = f"{names.PROGRAM}-bound-launchers"
 class _Spec(Struct, frozen=True, rename="camel"):
     selector: LabelSelector | None = None
     max_unavailable: int | str | None = None
+    min_available: int | str | None = None
 
 
 class _Status(Struct, rename="camel"):
@@ -66,6 +67,7 @@ def our_budget(left_out: Iterable[str]) -> Json:
             "labels": {names.MANAGED_BY: names.PROGRAM},
             "annotations": {names.FORMAT: "1"},
         },
-        # Unlike a minAvailable that is never met, this shows no Pod as missing, so no alert fires.
-        "spec": {"maxUnavailable": 0, "minAvailable": None, "selector": selector},
+        # With neither number, Kubernetes allows no eviction. A maxUnavailable needs owners that
+        # have a scale, and a minAvailable that is never met shows Pods as missing, so alerts fire.
+        "spec": {"maxUnavailable": None, "minAvailable": None, "selector": selector},
     }

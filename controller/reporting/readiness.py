@@ -95,6 +95,9 @@ def _config(
     warnings = [Finding("TemplateWarning", text) for text in revision.warnings]
     warnings += [Finding("GoPopulator", text) for text in go_populator_warnings(cluster, ref[0])]
     warnings += fit_findings(cluster, ref, models)
+    if refusal := cluster.history.budget_refusals.get(ref.namespace):
+        text = f"a drain may evict bound launchers, as their disruption budget fails: {refusal}"
+        warnings.append(Finding("BudgetRefused", text))
     if total.held_back:
         warnings.append(Finding("MemoryBudget", "the idle memory budget holds back launchers"))
     # The first node stays the example while others join it, so the text is steady.

@@ -108,6 +108,8 @@ class History:
         """By live config: a staged template, and the nodes that have had their sleepers carried."""
         self.foreign_hashes: dict[Ref, str] = {}
         """By config: its template hash when the binder created a launcher with another."""
+        self.budget_refusals: dict[str, str] = {}
+        """By namespace: why our PodDisruptionBudget cannot be written."""
         self._options = options
         self._changes = 0
 

@@ -86,6 +86,7 @@ class Saved(Struct):
     were_ready: list[str]
     suspect_budgets: dict[str, float] = {}  # by node
     gpu_orders: dict[str, int] = {}  # by hardware
+    budget_refusals: dict[str, str] = {}  # by namespace
 
 
 def capture(cluster: Cluster, now: float) -> Saved:
@@ -144,6 +145,7 @@ def capture(cluster: Cluster, now: float) -> Saved:
         sorted(history.were_ready),
         dict(history.suspect_budgets),
         dict(history.gpu_orders),
+        dict(history.budget_refusals),
     )
 
 
@@ -186,6 +188,9 @@ def restore(cluster: Cluster, saved: Saved, namespace: str, now: float) -> None:
     for hardware in {each.hardware for each in types.nodes.values()} if saved.gpu_orders else ():
         if score := saved.gpu_orders.get(hardware):
             history.gpu_orders[hardware] = max(min(score, MOST_ORDER_SCORE), -MOST_ORDER_SCORE)
+    for space, refusal in saved.budget_refusals.items():
+        if namespace in ("", space):
+            history.budget_refusals[space] = refusal
     if listed := set(saved.were_ready):
         unready = (pod.uid for pod in cluster.occupancy.all_launchers() if not pod.ready)
         history.were_ready.update(uid for uid in unready if uid in listed)

@@ -1,9 +1,12 @@
 """A bound launcher serves traffic, so neither a drain nor the garbage collector may end it."""
 
+import json
+
 import pytest
 
 from cache.errors import ApiError
 from controller.model.disruption_budgets import OUR_BUDGET
+from controller.model.names import DUAL, SLEEPING
 from controller.sandbox.objects import config, is_live, is_ready, requester, server_config
 from tests.support.chart import rendered
 from tests.support.commands import report
@@ -62,6 +65,15 @@ async def left_out(world):
     return found and found["spec"]["selector"]["matchExpressions"][-1].get("values", [])
 
 
+async def bind_by_hand(world, name, node="n1", *, awake=False):
+    """Binds as FMA does, with no binder that would go on to serve or release. Returns the Pod."""
+    (launcher,) = await world.names(node)
+    await world.bind(launcher, await world.request(name, node))
+    labels = {DUAL: name, SLEEPING: "false" if awake else "true"}
+    await world.binder.patch("Pod", launcher, {"metadata": {"labels": labels}})
+    return launcher
+
+
 async def observed(world, name):
     return (await world.admin.get(BUDGET, name))["status"].get("observedGeneration")
 
@@ -82,20 +94,26 @@ async def test_a_drain_waits_for_a_requester_that_its_own_budget_protects(world,
         # What the stock alert KubePdbNotEnoughHealthyPods compares.
         status = (await ours(world))["status"]
         assert status["desiredHealthy"] <= status["currentHealthy"]
+        assert [each["reason"] for each in status["conditions"]] == ["InsufficientPods"]
+        events = await world.admin.items("Event")
+        about_it = [x for x in events if x["involvedObject"]["name"] == OUR_BUDGET]
+        assert [each for each in about_it if each["type"] == "Warning"] == []
 
         await world.admin.remove(theirs)
         drained = await drain(world)
         assert drained.returncode == 0, drained.stderr
         assert await world.admin.items("Pod") == []
-    await world.admin.delete(CONFIG, "vllm")
     await eventually(lambda: ours(world), None)
 
 
 @pytest.mark.parametrize("spec", [{"minAvailable": 1}, {"maxUnavailable": 1}])
 async def test_a_users_budget_on_the_routing_labels_breaks_no_drain(world, spec):
-    await world.warm_pool(2)
+    await world.warm_pool(1, ("n1", "n2"))
     async with binder_running(world):
         await serving(world)
+        await world.apply(server_config("code", "vllm"))
+        await world.request("r2", "n2", "code")
+        await eventually(lambda: world.admin.items("Pod", f"{DUAL}=r2"))
         await world.apply(budget("routing", {"model": "chat"}, **spec))
         await eventually(lambda: left_out(world), ["r1"])
         drained = await drain(world)
@@ -117,6 +135,7 @@ async def test_a_lax_budget_on_launchers_does_not_get_round_their_requesters(wor
 
 async def test_our_budget_comes_back_and_goes_when_it_is_turned_off(world):
     await world.warm_pool(1)
+    await bind_by_hand(world, "r1")
     first = await eventually(lambda: ours(world))
     await world.admin.delete(BUDGET, OUR_BUDGET)
 
@@ -127,6 +146,60 @@ async def test_our_budget_comes_back_and_goes_when_it_is_turned_off(world):
     await eventually(is_back)
     await world.restart(bound_launcher_budget=False)
     await eventually(lambda: ours(world), None)
+
+
+async def test_our_budget_exists_only_while_a_launcher_is_bound(world):
+    await world.warm_pool(1)
+    assert world.calls("create", "poddisruptionbudgets") == []
+    launcher = await bind_by_hand(world, "r1")
+    await eventually(lambda: ours(world))
+    await world.bind(launcher, None)
+    await eventually(lambda: ours(world), None)
+
+
+async def test_the_budget_of_an_earlier_release_is_corrected_in_place(world):
+    await world.warm_pool(1)
+    await world.stop()
+    await bind_by_hand(world, "r1")
+    await world.admin.create(budget(OUR_BUDGET, {"a": "b"}, maxUnavailable=0))
+    await world.start()
+
+    async def fields():
+        return set((await ours(world))["spec"])
+
+    await eventually(fields, {"selector"})
+
+
+async def test_a_refused_budget_shows_in_status_and_in_an_event_until_it_is_admitted(world):
+    rule = {"apiGroups": ["policy"], "apiVersions": ["v1"], "operations": ["CREATE"]}
+    about = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": "no-budgets"}}
+    spec = {
+        "matchConstraints": {"resourceRules": [rule | {"resources": ["poddisruptionbudgets"]}]},
+        "validations": [{"expression": "false", "message": "ask the platform team"}],
+    }
+    binding = about | {"kind": "ValidatingAdmissionPolicyBinding"}
+    binding["spec"] = {"policyName": "no-budgets", "validationActions": ["Deny"]}
+    await world.apply_until_the_end(
+        about | {"kind": "ValidatingAdmissionPolicy", "spec": spec}, binding
+    )
+
+    async def is_enforced():
+        text = json.dumps(budget("probe", {"a": "b"}))
+        return (await world.kubectl("create", "--dry-run=server", "-f-", stdin=text)).returncode
+
+    async def status_says_so():
+        await world.clock.advance(2)
+        return "ask the platform team" in " ".join((await report(world, "status"))["warnings"])
+
+    await world.warm_pool(1)
+    await eventually(is_enforced)
+    await bind_by_hand(world, "r1")
+    (event,) = await eventually(lambda: world.events("BudgetRefused"))
+    assert "ask the platform team" in event["message"]
+    await eventually(status_says_so)
+    await world.admin.remove(binding)
+    await eventually(status_says_so, False)
+    assert await ours(world)
 
 
 async def protect(world):

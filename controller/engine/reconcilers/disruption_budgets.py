@@ -2,7 +2,10 @@
 
 Evicting a bound launcher ends its requester, whatever that Pod's own budget says. But a drain
 fails on a Pod that has two budgets, so ours leaves out the launchers that a user's budget selects.
+It exists only while it protects a launcher, as some upgrades of a cluster do not begin otherwise.
 """
+
+from collections.abc import Iterator
 
 from cache.backoff import doubling
 from controller.engine.context import Context, LogLine, Retry
@@ -17,6 +20,9 @@ from controller.state.cluster import OptionalApi
 from controller.state.counting import put
 
 _RETRY_SECONDS = 5.0
+_LONGEST_REFUSAL = 500
+# How long the binder has to put to sleep the instance of a requester that is deleted.
+_UNBIND_SECONDS = 30.0
 
 
 class DisruptionBudgets:
@@ -32,7 +38,7 @@ class DisruptionBudgets:
 
     def lists_changed(self) -> None:
         cluster = self._cluster
-        for namespace in {*cluster.budgets, *cluster.bound, *cluster.templates.existing}:
+        for namespace in {*cluster.budgets, *cluster.bound, *cluster.history.budget_refusals}:
             self.changed(namespace)
         problems = (cluster.problem_with(OptionalApi.BUDGETS, each) for each in cluster.served)
         problem = next(filter(None, problems), "") if cluster.options.bound_launcher_budget else ""
@@ -42,30 +48,35 @@ class DisruptionBudgets:
 
     def plan(self, scope: Subject, cause: Priority, now: float) -> Work:
         namespace, options = scope.namespace, self._cluster.options
-        ours, wanted = self._ours(namespace), self._wanted(namespace)
+        ours, wanted = self._ours(namespace), self._wanted(namespace, now)
         version, until = self._awaited.pop(namespace, (-1, 0.0))
         if now < until and version == (ours.version if ours else 0):
             self._awaited[namespace] = version, until
             return Work(None, until)
-        if self._cluster.problem_with(OptionalApi.BUDGETS, namespace) is not None:
+        if (problem := self._cluster.problem_with(OptionalApi.BUDGETS, namespace)) is not None:
+            self._set_refusal(namespace, problem if wanted else "")
             return Work()
         if wanted is None:
             self._creates.pop(namespace, None)
+        if ours.has_spec_of(wanted) if ours and wanted else not (ours or wanted):
+            self._set_refusal(namespace, "")
+            deadlines = (at for _, at in self._deserted(namespace) if at > now)
+            return Work(None, min(deadlines, default=None))
         if ours:
-            return Work(None if wanted and ours.has_spec_of(wanted) else Priority.CONTROL)
+            return Work(Priority.CONTROL)
         # Someone may keep deleting it.
         creates, last = self._creates.get(namespace, (0, 0.0))
         if creates > 1 and now < (
             due := last + doubling(creates - 1, 1, options.refusal_backoff_max)
         ):
             return Work(None, due)
-        return Work(Priority.CONTROL if wanted else None)
+        return Work(Priority.CONTROL)
 
     def begin(self, scope: Subject, priority: Priority, now: float) -> Write | None:
         if self.plan(scope, priority, now).priority is None:
             return None
         request = PutBudget(self._ours(scope.namespace))
-        return Write(scope, request, priority, OUR_BUDGET, self._wanted(scope.namespace))
+        return Write(scope, request, priority, OUR_BUDGET, self._wanted(scope.namespace, now))
 
     def record(self, outcome: Outcome, now: float) -> Retry | None:
         namespace, request = outcome.write.scope.namespace, outcome.write.request
@@ -75,6 +86,8 @@ class DisruptionBudgets:
                 self._warned = failure.message
                 text = f"a drain in {namespace} may evict bound launchers: {failure.message}"
                 self._context.log.append(LogLine(text))
+            if not failure.uncertain:
+                self._set_refusal(namespace, failure.message)
             return Retry(failure.message, _RETRY_SECONDS * failure.lacks_permission)
         existing = request.existing
         self._awaited[namespace] = existing.version if existing else 0, now + _RETRY_SECONDS
@@ -87,15 +100,37 @@ class DisruptionBudgets:
     def _ours(self, namespace: str) -> DisruptionBudget | None:
         return self._cluster.budgets.get(namespace, {}).get(OUR_BUDGET)
 
-    def _wanted(self, namespace: str) -> Json | None:
+    def _set_refusal(self, namespace: str, message: str) -> None:
+        history, message = self._cluster.history, message[:_LONGEST_REFUSAL]
+        if history.budget_refusals.get(namespace, "") != message:
+            put(history.budget_refusals, namespace, message or None)
+            history.touch()
+            self._context.changed_namespaces.add(namespace)
+
+    def _wanted(self, namespace: str, now: float) -> Json | None:
         cluster = self._cluster
-        bound = cluster.bound.get(namespace, {})
-        is_in_use = bound or namespace in cluster.templates.existing
-        if not (cluster.options.bound_launcher_budget and is_in_use):
+        if not cluster.options.bound_launcher_budget:
             return None
+        bound = cluster.bound.get(namespace, {}).values()
+        left_out = {each.name: each for each, at in self._deserted(namespace) if at <= now}
         theirs = [x for x in cluster.budgets.get(namespace, {}).values() if x.name != OUR_BUDGET]
-        left_out = (x for x in bound.values() if self._is_covered(x, theirs)) if theirs else ()
-        return our_budget({dict(each.labels).get(names.DUAL, "") for each in left_out} - {""})
+        if theirs:
+            left_out |= {each.name: each for each in bound if self._is_covered(each, theirs)}
+        if not any(each.live and each.name not in left_out for each in bound):
+            return None
+        return our_budget({dict(x.labels).get(names.DUAL, "") for x in left_out.values()} - {""})
+
+    def _deserted(self, namespace: str) -> Iterator[tuple[Launcher, float]]:
+        """Yields each launcher whose requester is deleted, and from when it may be evicted.
+
+        The binder cannot release one whose instance is loading or dead, and a drain would wait.
+        """
+        occupancy = self._cluster.occupancy
+        for ending in self._cluster.pods.ending.values():
+            keys = occupancy.keys_on(ending.pod.node) if ending.namespace == namespace else ()
+            for each in (x for key in keys for x in occupancy.launchers(key)):
+                if each.requester_uid == ending.pod.uid and each.namespace == namespace:
+                    yield each, ending.since + _UNBIND_SECONDS if each.serving else 0.0
 
     def _is_covered(self, launcher: Launcher, budgets: list[DisruptionBudget]) -> bool:
         """Whether a user's budget selects it, and lets no drain get round its requester's."""
