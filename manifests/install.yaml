@@ -278,11 +278,13 @@ metadata:
 spec:
   failurePolicy: Ignore
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
     objectSelector:
       matchLabels:
         app.kubernetes.io/component: launcher
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods], scope: "*"}
   matchConditions:
     # Where all controllers share one account, only the collector gives a propagation policy.
     - name: by-the-garbage-collector

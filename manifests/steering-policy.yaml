@@ -13,8 +13,11 @@ spec:
   failurePolicy: Ignore
   reinvocationPolicy: Never
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: "*"}
   matchConditions:
     # Any other name would make a label key that gets the Pod refused.
     - name: names-a-model

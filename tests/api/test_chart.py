@@ -125,6 +125,20 @@ async def test_rbac_matches_the_namespaces_served(world, everywhere):
     assert allowed.stdout.strip() == ("yes" if everywhere else "no")
 
 
+@pytest.mark.parametrize("everywhere", [False, True])
+async def test_the_admission_policies_are_rendered_as_they_are_stored(world, everywhere):
+    values = {"allNamespaces": everywhere, "steeringPolicy": {"enabled": True}}
+    policies = [x for x in await rendered(world.namespace, **values) if "Admission" in x["kind"]]
+    assert len(policies) == 4
+    for each in policies:
+        assert (await world.admin.create(each, dryRun="All"))["spec"] == each["spec"]
+
+
+async def test_the_chart_refuses_a_kubernetes_that_we_do_not_support():
+    result = await helm("template", CHART, "--kube-version=1.30.9")
+    assert (result.returncode, "kubeVersion" in result.stderr) == (1, True)
+
+
 async def test_settings_reach_the_controller_as_variables(monkeypatch):
     rows = [{"resource": "acme.test/card", "class": "fpga"}]
     settings = {

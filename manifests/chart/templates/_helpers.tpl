@@ -51,11 +51,14 @@ any value that 0.1.0 lacks being absent.
 {{- end -}}
 
 {{/* Limits an admission policy to the served namespaces. */}}
+{{/* Policies spell out what the API server would default, or GitOps tools would see a drift. */}}
 {{- define "populator.namespaceSelector" -}}
 {{- with include "populator.namespaces" . | splitList "," | compact -}}
 namespaceSelector:
   matchExpressions:
     - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson . }}}
+{{- else -}}
+namespaceSelector: {}
 {{- end -}}
 {{- end -}}
 

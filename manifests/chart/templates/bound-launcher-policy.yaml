@@ -10,12 +10,13 @@ metadata:
 spec:
   failurePolicy: Ignore
   matchConstraints:
-    {{- with include "populator.namespaceSelector" . }}{{ nindent 4 . }}{{ end }}
+    matchPolicy: Equivalent
+    {{- include "populator.namespaceSelector" . | nindent 4 }}
     objectSelector:
       matchLabels:
         app.kubernetes.io/component: launcher
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods], scope: "*"}
   matchConditions:
     # Where all controllers share one account, only the collector gives a propagation policy.
     - name: by-the-garbage-collector

@@ -11,9 +11,11 @@ spec:
   failurePolicy: Ignore
   reinvocationPolicy: Never
   matchConstraints:
-    {{- with include "populator.namespaceSelector" $ }}{{ nindent 4 . }}{{ end }}
+    matchPolicy: Equivalent
+    {{- include "populator.namespaceSelector" $ | nindent 4 }}
+    objectSelector: {}
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: "*"}
   matchConditions:
     # Any other name would make a label key that gets the Pod refused.
     - name: names-a-model
