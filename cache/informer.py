@@ -127,6 +127,7 @@ class Informer(Generic[R]):
         """Fills the store once. `run` does this itself."""
         listed: dict[str, R] = {}
         version, time_slice = 0, TimeSlice()
+        self.store.errors.clear()
         async for page in pages(
             self._client, self._path, self.scope.selector, self.tuning.page_size, self._clock
         ):
@@ -201,8 +202,10 @@ class Informer(Generic[R]):
         self.changed_version = self.version
         self.counts["events"] += 1
         name = store_name(identity)
-        deleted = event.type == "DELETED"
-        self.store.put(name, None if deleted else self.store.read(name, event.object))
+        if event.type == "DELETED":
+            self.store.remove(name)
+        else:
+            self.store.put(name, self.store.read(name, event.object))
 
     def note_failure(self, error: ApiError) -> None:
         if error.expired:
