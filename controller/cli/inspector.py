@@ -65,6 +65,8 @@ class Inspector:
         self.client, self.namespaces = client, namespaces
         self.home = home
         """The namespace of an object that names none."""
+        self.titled_among = namespaces
+        """The namespaces of the whole report. With several, a title names its namespace."""
         self.leader = leader or LeaderState({})
         self.clock = ServerClock(Clock(), client)
         self._given = given_fields(Options, without_defaults(values))
@@ -191,7 +193,7 @@ class Inspector:
         ]
 
     def title(self, namespace: str, name: str) -> str:
-        return names.title((namespace, name), self.namespaces)
+        return names.title((namespace, name), self.titled_among)
 
     async def _list(self, informer: Informer[Any]) -> str:
         try:

@@ -1,5 +1,6 @@
 """Finds the history that the leader has saved, which holds its decisions."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from cache.client import Client
@@ -32,6 +33,14 @@ class LeaderState(NamedTuple):
 
     def history_for(self, namespace: str) -> saved.Saved | None:
         return next((each for each in self.histories.values() if _serves(each, namespace)), None)
+
+    def by_release(self, namespaces: Iterable[str]) -> dict[Ref | None, tuple[str, ...]]:
+        """Groups namespaces by the ConfigMap of the release that serves them, or else by None."""
+        groups: dict[Ref | None, tuple[str, ...]] = {}
+        for name in namespaces:
+            release = next((ref for ref, x in self.histories.items() if _serves(x, name)), None)
+            groups[release] = (*groups.get(release, ()), name)
+        return groups
 
     def options(self) -> Options:
         """Returns the leader's options, or the defaults if they are not known."""

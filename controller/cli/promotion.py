@@ -1,5 +1,7 @@
 """Copies a next config's template to its live config. No other command's code writes."""
 
+from collections import Counter
+from dataclasses import replace
 from typing import NamedTuple
 
 from cache.client import Client
@@ -11,7 +13,8 @@ from controller.model import names
 from controller.model.configs import Config
 from controller.model.fields import Json
 from controller.model.names import Ref
-from controller.reporting.rollouts import state_of
+from controller.planning.plans import Decision, Progress
+from controller.reporting.rollouts import RolloutState, state_of
 from controller.runtime.kinds import CONFIGS
 
 # A write of the config's status moves its resourceVersion too, and is no reason to give up.
@@ -30,11 +33,37 @@ class Promotion(NamedTuple):
         return bool(self.live.pod_template == self.next.pod_template)
 
 
+def gate_state(inspector: Inspector, live: Ref) -> RolloutState:
+    """Returns how far a config has come, as a pipeline should judge it. Call `decide` first.
+
+    A staging is complete once it lags only on nodes with nothing warm to lose. A fleet with an
+    autoscaler always has such a node.
+    """
+    state = state_of(inspector.cluster, live, inspector.counts)
+    decisions = (each for key, each in inspector.decisions.items() if key.config_ref == live)
+    if state.staged and state.nodes[Progress.READY] and not any(map(_holds_up, decisions)):
+        problems = [each for each in state.problems if not each.startswith("staging on ")]
+        nodes = Counter({Progress.READY: state.nodes[Progress.READY]})
+        return replace(state, nodes=nodes, problems=problems)
+    return state
+
+
+def _holds_up(decision: Decision) -> bool:
+    """Whether a promotion now would cool this node, or the next template is at fault there."""
+    snapshot, staged = decision.snapshot, decision.plan.counts.staged
+    if staged.progress is Progress.HALTED or (staged.problem and not staged.node_fault):
+        return True
+    if staged.progress in (Progress.NONE, Progress.READY):
+        return False
+    next_hash = snapshot.staging and snapshot.staging.revision.hash
+    return any(x.live and x.ready and x.template_hash != next_hash for x in snapshot.launchers)
+
+
 def prepare(inspector: Inspector, live: Ref, *, force: bool = False) -> Promotion:
     """Raises Failure if there is nothing to promote, or it is too early."""
     cluster, title = inspector.cluster, inspector.title(*live)
     inspector.decide()
-    state, source = state_of(cluster, live, inspector.counts), cluster.templates.next_of(live)
+    state, source = gate_state(inspector, live), cluster.templates.next_of(live)
     if source is None:
         hint = f"create a LauncherConfig with the annotation {names.NEXT_FOR}: {live[1]}"
         raise Failure(f"{title} has no one next config: {'; '.join([*state.problems, hint])}")

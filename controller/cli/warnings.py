@@ -34,6 +34,8 @@ def general_warnings(inspector: Inspector) -> list[str]:
     return [
         *filter(None, [inspector.leader.problem]),
         *_about_the_scope(inspector),
+        *_about_the_releases(inspector),
+        *_about_undecodable_objects(inspector),
         *_about_the_objects(inspector),
         *_about_the_models(inspector),
         *_about_the_nodes(inspector),
@@ -71,6 +73,26 @@ def _about_the_scope(inspector: Inspector) -> Iterator[str]:
             yield f"{text}; check -n, or try -A"
             if doubt := inspector.namespace_doubts.get(namespace):
                 yield f"cannot tell whether namespace {namespace} exists: {doubt}"
+
+
+def _about_the_releases(inspector: Inspector) -> Iterator[str]:
+    """An inspector decides by the settings of one release."""
+    histories = inspector.leader.histories
+    used = next(iter(histories), None)
+    for ref, spaces in inspector.leader.by_release(sorted(inspector.namespaces_in_use())).items():
+        if used and ref and histories[ref].settings != histories[used].settings:
+            yield (
+                f"another release, with other settings than those used here, serves "
+                f"{some(list(spaces))}; give its namespaces alone to -n"
+            )
+
+
+def _about_undecodable_objects(inspector: Inspector) -> list[str]:
+    objects = defaultdict(list)
+    for informer in inspector.caches.informers:
+        for name, error in sorted(informer.store.errors.items()):
+            objects[informer.scope.resource.plural, error].append(name.removeprefix("/"))
+    return [f"cannot read the {kind} {some(x)}: {error}" for (kind, error), x in objects.items()]
 
 
 def _about_the_nodes(inspector: Inspector) -> list[str]:

@@ -8,7 +8,7 @@ import pytest
 from controller.model.annotations import Amount
 from controller.model.quantity import UNIT
 from controller.sandbox import objects
-from tests.support.commands import planned, report
+from tests.support.commands import planned, report, says
 from tests.support.launchers import requesting
 from tests.support.waiting import eventually
 
@@ -56,6 +56,23 @@ async def test_a_copy_of_the_history_that_no_lease_stands_for_is_not_used(world)
     copy = history | {"apiVersion": "v1", "kind": "ConfigMap"}
     await (await world.another_namespace()).create(copy)
     assert (await report(world, "status"))["errors"] == []
+
+
+async def test_plan_decides_for_each_namespace_by_the_settings_of_its_own_release(world):
+    other = await world.another_namespace()
+    await other.apply(objects.config("vllm"))
+    await other.apply(objects.policy("pool", {"vllm": 1}))
+    await world.warm_pool(3, leader_elect=True)
+    await eventually(partial(world.admin.items, "ConfigMap"))
+    theirs = {"namespaces": (other.namespace,), "lease_namespace": other.namespace}
+    await world.restart(leader_elect=True, max_launchers_per_node=2, **theirs)
+    await eventually(partial(other.items, "ConfigMap"))
+
+    both = ("-n", world.namespace, "-n", other.namespace)
+    for scope in (both, ("-A",)):
+        found = await report(world, "plan", *scope, files=[objects.policy("pool", {"vllm": 4})])
+        assert (found["keep"], found["create"], found["delete"]) == (4, 1, 0)
+    assert await says(world, "another release", "status", *both)
 
 
 @pytest.mark.parametrize(

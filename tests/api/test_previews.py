@@ -2,9 +2,11 @@
 
 import yaml
 
-from controller.sandbox.objects import config, policy
-from tests.support.commands import report
-from tests.support.launchers import requesting, with_options
+from controller.model.names import INVENTORY, SIGNATURE
+from controller.sandbox.objects import config, gpu_requester, policy, server_config
+from tests.api.test_rollouts import stage
+from tests.support.commands import report, says
+from tests.support.launchers import binder_running, bound, give_a_sleeper, requesting, with_options
 from tests.support.waiting import eventually
 
 NEW = "example.test/launcher:2"
@@ -59,3 +61,44 @@ async def test_creates_that_wait_their_turn_count_as_later(world):
 
     await world.apply(staged)
     await eventually(world.ready, dict.fromkeys(nodes, 4))
+
+
+async def test_a_promotion_loses_nothing_and_its_rollback_window_is_no_later_edits_loss(world):
+    await give_a_sleeper(world, *await world.warm_pool(2, leader_elect=True))
+    await stage(world, 2)
+    promoted = config("vllm", NEW)
+    found = await report(world, "plan", "--fail-on-loss", files=[promoted])
+    assert (found["keep"], found["delete"], found["warmLost"]) == (2, 2, 0)
+    found = await report(world, "plan", files=[promoted, policy("pool", {"vllm": 1})])
+    assert (found["keep"], found["delete"], found["warmLost"]) == (1, 3, 1)
+
+    await world.apply(promoted)
+    await eventually(lambda: says(world, "after the rollback window", "plan"))
+    await world.stop()
+    await world.add_nodes("n2")
+    found = await report(world, "plan", "--fail-on-loss", files=[server_config("code", "vllm")])
+    assert (found["changes"], found["createAnyway"], found["deleteAnyway"]) == ([], 2, 2)
+    assert (await report(world, "plan", "--delete=lcfg/vllm"))["warmLost"] == 4
+
+
+async def test_a_model_that_a_staged_launcher_holds_is_not_lost(world):
+    async def put_to_sleep(name):
+        await world.apply(gpu_requester(name, "chat"))
+        await eventually(lambda: says(world, '"Served"', "explain", f"pod/{name}"))
+        await world.admin.delete("Pod", name)
+        await eventually(lambda: bound(world), {})
+        await world.settle()
+
+    await world.warm_pool(1, config=with_options(config("vllm"), steer="true"))
+    async with binder_running(world):
+        await put_to_sleep("r1")
+        (staged,) = await stage(world, 1)
+        promoted = config("vllm", NEW)
+        assert (await report(world, "plan", files=[promoted]))["sleepersLost"] == {"chat": 1}
+        (old,) = await world.names() - {staged}
+    notes = (await world.admin.get("Pod", old))["metadata"]["annotations"]
+    await world.stop()
+    held = {name: notes[name] for name in (SIGNATURE, INVENTORY)}
+    await world.admin.patch("Pod", staged, {"metadata": {"annotations": held}})
+    found = await report(world, "plan", files=[promoted])
+    assert (found["changes"][0]["delete"][0]["sleepers"], found["sleepersLost"]) == (["chat"], {})

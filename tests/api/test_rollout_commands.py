@@ -21,7 +21,7 @@ from tests.api.test_rollouts import (
     stage,
 )
 from tests.support.commands import report
-from tests.support.launchers import with_options
+from tests.support.launchers import boot, with_options
 from tests.support.waiting import eventually
 from tests.support.world import CONFIG
 
@@ -70,6 +70,22 @@ async def test_a_pipeline_waits_for_the_staging_and_promotes_it(world):
     await eventually(world.names, staged)
     assert (await report(world, "rollout", "status", "vllm", "--wait"))["phase"] == "Complete"
     assert prepare(await inspected(world), (world.namespace, "vllm")).is_done
+
+
+async def test_a_new_node_holds_up_the_gate_only_once_it_has_something_warm(world):
+    await world.warm_pool(1)
+    await stage(world, 1)
+    world.kubelet.starting = False
+    await world.add_nodes("new", resources={"nvidia.com/gpu": 8})
+    await booting(world, 1)
+    found = await report(world, "rollout", "status", "vllm", "--wait", "--timeout=5s")
+    assert (found["phase"], found["ready"], found["wanted"]) == ("Staged", 1, 2)
+    live = (world.namespace, "vllm")
+    assert prepare(await inspected(world), live).warnings == []
+
+    await boot(world, *await world.names("new") - await names_of(world))
+    with pytest.raises(Failure, match="1 of 2 staged"):
+        prepare(await inspected(world), live)
 
 
 async def test_a_halt_fails_the_wait_and_a_forced_promotion_replaces_the_whole_template(world):

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any
 
 import click
@@ -18,7 +18,7 @@ from controller.cli.files.manifests import (
 )
 from controller.cli.files.schemas import refuse_as_the_server_would
 from controller.cli.flags import CommandWithArguments, with_flags
-from controller.cli.inspector import inspecting
+from controller.cli.inspector import Inspector, inspecting
 from controller.cli.output import (
     counted,
     output_option,
@@ -28,11 +28,13 @@ from controller.cli.output import (
     print_warnings,
     some,
 )
-from controller.cli.reports.changes import NOW, changes_report
+from controller.cli.reports.changes import added_up, changes_report, is_warm_loss
+from controller.cli.reports.forecast import NOW
 from controller.cli.shared_flags import INSPECTING, options_from
 from controller.model.fields import Json
 from controller.model.names import title
 from controller.model.quantity import UNIT, format_memory
+from controller.runtime.settings import ALL_NAMESPACES
 from controller.state.options import Options
 
 _OPTIONAL_COLUMNS = ("STAGED", "LATER", "BOUND LOST", "WHY LATER")
@@ -69,7 +71,7 @@ def plan(
     fail_on_loss: bool,
     **values: Any,
 ) -> None:
-    """Show what would be created and deleted if these files were applied.
+    """Show what applying these files would cause to be created and deleted.
 
     With no file, show what starting the controller would do. Nothing is written.
     """
@@ -107,12 +109,38 @@ async def _inquire(
             # A bad file is reported whether or not a cluster can be reached.
             _check(manifests, options_from(values))
             raise
-        _check(manifests, inspector.cluster.options)
+        parts = [await stack.enter_async_context(x) for x in _split(inspector, values, manifests)]
+        parts = parts or [inspector]
+        placed = [(preview.in_namespace(inspector, each).namespace, each) for each in manifests]
+        files = {part: [x for space, x in placed if part.shows(space)] for part in parts}
+        for part in parts:
+            _check(files[part], part.cluster.options)
         await refuse_as_the_server_would(inspector.client, manifests)
         doomed = {deletions.find(inspector, kind, name) for kind, name in named}
         doomed.update(deletions.pruned(inspector, manifests) if prune else ())
         protected = await deletions.protected_namespaces(inspector) if doomed else set()
-        return changes_report(inspector, manifests, sorted(doomed), protected)
+        is_edit, reports = bool(manifests or named or prune), []
+        for part in parts:
+            part.home, part.titled_among = inspector.home, inspector.namespaces
+            gone = sorted(each for each in doomed if part.shows(each.namespace))
+            reports.append(changes_report(part, files[part], gone, protected, is_edit=is_edit))
+        return {"namespaces": [name for name in inspector.namespaces if name], **added_up(reports)}
+
+
+def _split(
+    inspector: Inspector, values: dict[str, Any], manifests: list[Manifest]
+) -> list[AbstractAsyncContextManager[Inspector]]:
+    """Returns an inspection of each release's namespaces, or none if one release has them all."""
+    namespaces = {*inspector.namespaces}
+    if inspector.namespaces == ALL_NAMESPACES:
+        namespaces = inspector.namespaces_in_use() | {
+            x.namespace or inspector.home for x in manifests
+        }
+        namespaces |= {each.namespace for each in inspector.models()}
+    groups = inspector.leader.by_release(sorted(namespaces))
+    if groups.keys() <= {next(iter(inspector.leader.histories), None)}:
+        return []
+    return [inspecting(values | {"namespace": x, "all_namespaces": False}) for x in groups.values()]
 
 
 def _check(manifests: list[Manifest], options: Options) -> None:
@@ -141,6 +169,11 @@ def _print(report: Json) -> None:
         print_line(f"Spares to preload, with what is held: {some(texts)}.")
         if size := sum((x["wanted"] - x["held"]) * (x["sleepMemoryBytes"] or 0) for x in spares):
             print_line(f"Their sleepers take {format_memory(size * UNIT)} more host memory.")
+    if report["createAnyway"] or report["deleteAnyway"]:
+        print_line(
+            f"Not counted, as they come without this change too: {report['createAnyway']} to "
+            f"create, {report['deleteAnyway']} to delete."
+        )
     print_warnings(report["warnings"])
     if ended := [d["boundTo"] for c in report["changes"] for d in c["delete"] if d["boundTo"]]:
         lost = counted(len(ended), "bound launcher")
@@ -172,7 +205,7 @@ def _row(change: Json, namespaces: list[str]) -> Json:
         "STAGED": change["staged"],
         "LATER": change["createLater"],
         "DELETE": len(deletes),
-        "WARM LOST": sum(each["warm"] for each in deletes),
+        "WARM LOST": sum(map(is_warm_loss, deletes)),
         "BOUND LOST": sum(bool(each["boundTo"]) for each in deletes),
         "WHY DELETED": "; ".join(sorted(whys)),
         "WHY LATER": change["laterBecause"] or "",

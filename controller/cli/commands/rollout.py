@@ -20,7 +20,7 @@ from controller.model.duration import format_duration
 from controller.model.fields import Json, show
 from controller.model.names import Ref
 from controller.planning.plans import Progress
-from controller.reporting.rollouts import NODE_STATES, by_hardware, state_of
+from controller.reporting.rollouts import NODE_STATES, by_hardware
 
 _TIMEOUT = Flag("timeout", duration(0), "How long --wait waits.", 1800.0)
 _MOST_TELLING_FIRST = (Progress.HALTED, Progress.WAITING, Progress.BOOTING)
@@ -127,7 +127,7 @@ def _unless_abandoned(first: Json, report: Json) -> Json:
 
 def _report(inspector: Inspector, live: Ref) -> Json:
     cluster, decisions = inspector.cluster, inspector.decide()
-    state = state_of(cluster, live, inspector.counts)
+    state = promotion.gate_state(inspector, live)
     held_up = inspector.term.context.allocator.dispatcher.why_held_up(live)
     kinds = by_hardware(cluster, live, decisions, held_up, staged=state.staged)
     return {

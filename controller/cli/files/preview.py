@@ -35,15 +35,20 @@ def check(manifest: Manifest, options: Options) -> None:
             raise InvalidError("; ".join(errors))
 
 
-def apply(inspector: Inspector, manifest: Manifest) -> None:
-    cluster = inspector.cluster
+def in_namespace(inspector: Inspector, manifest: Manifest) -> Manifest:
+    """Gives an object the namespace that it would go to. Raises BadInput if that was not read."""
     manifest = replace(manifest, namespace=manifest.namespace or inspector.home)
-    ref = Ref(manifest.namespace, manifest.name)
     if inspector.namespaces != ALL_NAMESPACES and manifest.namespace not in inspector.namespaces:
         raise BadInput(
             f'{manifest}: metadata.namespace: "{manifest.namespace}" is not among those given '
             "with --namespace"
         )
+    return manifest
+
+
+def apply(inspector: Inspector, manifest: Manifest) -> None:
+    cluster, manifest = inspector.cluster, in_namespace(inspector, manifest)
+    ref = Ref(manifest.namespace, manifest.name)
     if manifest.kind == POLICY:
         old_policy = cluster.policies.get(ref)
         inspector.apply(Changed(old_policy, _policy(_over(old_policy, manifest), cluster.options)))

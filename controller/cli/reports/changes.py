@@ -3,9 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from msgspec import structs
-
-from controller.allocation.fit import memory_of
 from controller.allocation.reasons import ReasonCode
 from controller.cli.files import deletions, preview
 from controller.cli.files.deletions import Deletion
@@ -13,24 +10,26 @@ from controller.cli.files.manifests import Manifest
 from controller.cli.inspector import Inspector
 from controller.cli.output import some
 from controller.cli.reports.fit import fit_warnings
-from controller.cli.reports.models import spares_rows
+from controller.cli.reports.forecast import (
+    CREATE_COUNTS,
+    NO_CREATES,
+    NOW,
+    Forecast,
+    forecast_of,
+    grace_ends,
+    loss_of,
+    models_asleep,
+)
 from controller.cli.warnings import general_warnings
 from controller.model.fields import Json
 from controller.model.names import Key, Ref
 from controller.model.pods import Launcher, Models
-from controller.model.quantity import UNIT
 from controller.model.server_configs import ServerConfig
-from controller.planning.actions import Delete, is_staging
-from controller.planning.plan import plan
-from controller.planning.plans import Decision, Plan
+from controller.planning.plans import Decision
 from controller.planning.snapshots import Snapshot
 from controller.state.cluster import Cluster
 
-NOW = "now"
-_REPLACED = "once a launcher of the new template is Ready"
-_AFTER_GRACE, _AFTER_WINDOW = "after a grace period", "after the rollback window"
 _COLLECTED = "its LauncherConfig is deleted"
-_NO_REPLACEMENT = {ReasonCode.REFUSED, ReasonCode.NODE_CLOSED, ReasonCode.NO_POD_GROUPS}
 _OBSTACLES = (
     ReasonCode.POLICY_INVALID,
     ReasonCode.OPTION_INVALID,
@@ -40,68 +39,81 @@ _OBSTACLES = (
     ReasonCode.MEMORY_BUDGET,
     ReasonCode.GIVING_WAY,
 )
-_NO_CREATES = {"create": 0, "createLater": 0, "staged": 0, "laterBecause": None}
 
 
 def changes_report(
-    inspector: Inspector, manifests: list[Manifest], doomed: list[Deletion], protected: set[str]
+    inspector: Inspector,
+    manifests: list[Manifest],
+    doomed: list[Deletion],
+    protected: set[str],
+    *,
+    is_edit: bool,
 ) -> Json:
-    """Deletes and then applies the objects, in the inspector alone."""
-    cluster = inspector.cluster
-    running = {end for each in inspector.decide().values() for end in _grace_ends(each.snapshot)}
-    deletes: dict[Key, list[Json]] = defaultdict(list)
+    """Deletes and then applies the objects, in the inspector alone.
+
+    For an edit it counts only the difference from what the controller would do without it.
+    """
+    cluster, before = inspector.cluster, inspector.decide()
+    running = {end for each in before.values() for end in grace_ends(each.snapshot)}
+    anyway = forecast_of(inspector, running) if is_edit else Forecast({}, {}, {}, [], [])
     models_before = dict(cluster.inventory.server_configs)
+    deletes: dict[Key, list[Json]] = defaultdict(list)
     for deletion in doomed:
         collected = deletions.collected(inspector, deletion, protected)
         for launcher in collected:
-            deletes[launcher.key].append(_loss(cluster, launcher, _COLLECTED, NOW))
+            deletes[launcher.key].append(loss_of(cluster, launcher, _COLLECTED, NOW))
         deletions.delete(inspector, deletion, collected)
     for manifest in manifests:
         preview.apply(inspector, manifest)
+    inspector.decide()
+    edited = forecast_of(inspector, running)
+    for key, of_key in edited.deletes.items():
+        deletes[key] += of_key
 
-    creates: dict[Key, Json] = {}
+    gone = {each["name"] for of_key in deletes.values() for each in of_key}
+    carried = _held_by_staged(inspector, before, gone)
+    changes, deleted_anyway = [], 0
     memory: Counter[str] = Counter()
-    kept: list[Launcher] = []
-    now = inspector.clock.now()
-    for key, decision in inspector.decide().items():
-        deletes[key] += _deletes(cluster, decision, running, now)
-        creates[key], added = _creates(cluster, decision, now)
-        memory[key.node] += added // UNIT
-        leaving = {each["name"] for each in deletes[key]}
-        kept += (x for x in decision.snapshot.launchers if x.live and x.name not in leaving)
-    for key, of_key in deletes.items():
-        memory[key.node] -= sum(each["memoryBytes"] for each in of_key if each["when"] == NOW)
+    for key, of_key in sorted(deletes.items()):
+        caused = _caused(of_key, anyway.deletes.get(key, []))
+        deleted_anyway += len(of_key) - len(caused)
+        if key in before and key in inspector.decisions:
+            _mark_replaced(caused, before[key].snapshot, inspector.decisions[key].snapshot)
+        creates = _more_creates(edited.creates.get(key), anyway.creates.get(key))
+        memory[key.node] += edited.memory.get(key, 0) - anyway.memory.get(key, 0)
+        memory[key.node] -= sum(each["memoryBytes"] for each in caused if each["when"] == NOW)
+        if caused or creates["create"]:
+            changes.append({**key._asdict(), **creates, "delete": caused})
 
-    changes = [
-        {**key._asdict(), **creates.get(key, _NO_CREATES), "delete": deletes[key]}
-        for key in sorted(deletes)
-        if deletes[key] or creates[key]["create"]
+    losses = [each for change in changes for each in change["delete"]]
+    lost_models = [
+        model
+        for change in changes
+        for each in change["delete"]
+        for model in each["sleepers"]
+        if model not in carried[Ref(change["namespace"], change["config"])]
     ]
-    losses = [each for of_key in deletes.values() for each in of_key]
-    outgoing = [each for each in kept if _ends_at_promotion(inspector, each)]
-    gone = {each["name"] for each in losses}
-    obsolete = _by_model(_obsolete_sleepers(cluster, models_before, gone))
+    obsolete = list(_obsolete_sleepers(cluster, models_before, gone))
+    ending_anyway = {each.uid for each in anyway.outgoing}
+    outgoing = [each for each in edited.outgoing if each.uid not in ending_anyway]
+    at_promotion = [_not_carried(cluster, each, carried) for each in outgoing]
+    live = (x for each in inspector.decisions.values() for x in each.snapshot.launchers if x.live)
+    created = {x: sum(each[x] for each in changes) for x in CREATE_COUNTS}
     return {
-        "namespaces": [name for name in inspector.namespaces if name],
-        "keep": len(kept),
-        **{
-            count: sum(each[count] for each in creates.values())
-            for count in ("create", "createLater", "staged")
-        },
+        "keep": sum(each.name not in gone for each in live),
+        **created,
         "delete": len(losses),
-        "warmLost": sum(each["warm"] for each in losses),
-        "withModelsLost": sum(each["warm"] and each["holdsModels"] for each in losses),
+        "createAnyway": sum(each["create"] for each in edited.creates.values()) - created["create"],
+        "deleteAnyway": deleted_anyway,
+        "warmLost": sum(map(is_warm_loss, losses)),
+        "withModelsLost": sum(is_warm_loss(each) and each["holdsModels"] for each in losses),
         "boundLost": sum(bool(each["boundTo"]) for each in losses),
-        "sleepersLost": _by_model(
-            [*(model for x in losses for model in x["sleepers"]), *Counter(obsolete).elements()]
-        ),
-        "sleepersLostByEdit": sum(obsolete.values()),
-        "withModelsLostAtPromotion": sum(each.models is Models.SOME for each in outgoing),
-        "sleepersLostAtPromotion": _by_model(
-            model for each in outgoing for model in _models_asleep(cluster, each)
-        ),
+        "sleepersLost": _by_model([*lost_models, *obsolete]),
+        "sleepersLostByEdit": len(obsolete),
+        "withModelsLostAtPromotion": sum(models != [] for models in at_promotion),
+        "sleepersLostAtPromotion": _by_model(x for models in at_promotion for x in models or ()),
         "extraMemoryBytes": dict(sorted((+memory).items())),
-        "spares": [each for each in spares_rows(inspector) if each["held"] < each["wanted"]],
+        "spares": [each for each in edited.spares if each not in anyway.spares],
         "deletedObjects": [each._asdict() for each in doomed],
         "changes": changes,
         "warnings": [
@@ -114,83 +126,78 @@ def changes_report(
     }
 
 
-def _grace_ends(snapshot: Snapshot) -> list[float | None]:
-    """A grace is known by its end, as the files may change its count."""
-    staged = (snapshot.staged_hashes or {}).values()
-    return [*(each.until for each in snapshot.graces), *(each.until for each in staged)]
+def added_up(reports: list[Json]) -> Json:
+    """Joins the reports on several releases' namespaces."""
+    total = dict(reports[0])
+    for report in reports[1:]:
+        for field, value in report.items():
+            if isinstance(value, dict):
+                total[field] = dict(Counter(total[field]) + Counter(value))
+            else:
+                total[field] = total[field] + value
+    return total | {"warnings": list(dict.fromkeys(total["warnings"]))}
 
 
-def _deletes(
-    cluster: Cluster, decision: Decision, running: set[float | None], now: float
-) -> list[Json]:
-    """A grace that is `running` keeps its launchers. One that the files start puts a delete off."""
-    snapshot, first = decision
-    staged = {
-        digest: each if each.until in running or not each.until else structs.replace(each, until=0)
-        for digest, each in (snapshot.staged_hashes or {}).items()
+def is_warm_loss(delete: Json) -> bool:
+    return bool(delete["warm"] and not delete["replaced"])
+
+
+def _caused(deletes: list[Json], anyway: list[Json]) -> list[Json]:
+    """Returns the deletes that an edit adds, or brings forward to now."""
+    due = {each["name"]: each["when"] for each in anyway}
+    return [x for x in deletes if x["name"] not in due or x["when"] == NOW != due[x["name"]]]
+
+
+def _more_creates(creates: Json | None, anyway: Json | None) -> Json:
+    creates, anyway = creates or NO_CREATES, anyway or NO_CREATES
+    added = max(creates["create"] - anyway["create"], 0)
+    more = {x: min(max(creates[x] - anyway[x], 0), added) for x in CREATE_COUNTS}
+    return more | {"laterBecause": creates["laterBecause"] if more["createLater"] else None}
+
+
+def _mark_replaced(deletes: list[Json], before: Snapshot, after: Snapshot) -> None:
+    """Marks the deletes that cool nothing, as the edit puts a Ready launcher in each one's place.
+
+    That is so for a promotion, and for a return to a template within its rollback window.
+    """
+    if not (before.revision and after.revision) or before.revision.hash == after.revision.hash:
+        return
+    heirs = {
+        each.name
+        for each in after.launchers
+        if each.idle and each.ready and each.template_hash == after.revision.hash
     }
-    graces = tuple(grace for grace in snapshot.graces if grace.until in running)
-    ungraced = structs.replace(snapshot, graces=graces, staged_hashes=staged)
-    stages = {NOW: first, _AFTER_GRACE: plan(ungraced, now, cluster.options)}
-    codes = {reason.code for reason in first.reasons}
-    if not codes & _NO_REPLACEMENT:
-        in_window = ReasonCode.ROLLBACK_WINDOW in codes and ReasonCode.ROLLOUT not in codes
-        replaced = structs.replace(ungraced, template_proven=True)
-        stages[_AFTER_WINDOW if in_window else _REPLACED] = plan(replaced, now, cluster.options)
-    found: dict[str, Json] = {}
-    for when, outcome in stages.items():
-        for action in outcome.actions:
-            if isinstance(action, Delete):
-                loss = _loss(cluster, action.launcher, action.why.value, when)
-                found.setdefault(action.launcher.name, loss)
-    return [found[name] for name in sorted(found)]
+    places = len(heirs - {each["name"] for each in deletes})
+    warm = [each for each in deletes if each["warm"]]
+    for each in [x for x in warm if x["name"] not in heirs][:places]:
+        each["replaced"] = True
+    for each in (x for x in warm if x["name"] in heirs):  # No requester could use it yet.
+        each["replaced"] = True
 
 
-def _loss(cluster: Cluster, launcher: Launcher, why: str, when: str) -> Json:
-    holds_room = launcher.live and launcher.scheduled_at is not None
-    return {
-        "name": launcher.name,
-        "why": why,
-        "when": when,
-        "warm": launcher.idle and launcher.ready,
-        "boundTo": launcher.requester_name or None,
-        "holdsModels": launcher.models is Models.SOME,
-        "sleepers": _models_asleep(cluster, launcher),
-        "memoryBytes": memory_of(launcher.requests) // UNIT if holds_room else 0,
-    }
+def _held_by_staged(
+    inspector: Inspector, before: dict[Key, Decision], gone: set[str]
+) -> dict[Ref, set[str]]:
+    """Returns, by config, the models in launchers that are staged or that the edit promotes."""
+    models: dict[Ref, set[str]] = defaultdict(set)
+    for key, (snapshot, _) in inspector.decisions.items():
+        was = before[key].snapshot.revision if key in before else None
+        incoming = (snapshot.revision, snapshot.staging and snapshot.staging.revision)
+        hashes = {each.hash for each in incoming if each and was and each.hash != was.hash}
+        for each in snapshot.launchers:
+            if each.template_hash in hashes and each.name not in gone:
+                models[key.config_ref].update(models_asleep(inspector.cluster, each))
+    return models
 
 
-def _creates(cluster: Cluster, decision: Decision, now: float) -> tuple[Json, int]:
-    """Returns the counts, and the memory that those launchers request."""
-    snapshot, first = decision
-    staging, unpaced = snapshot.staging, first
-    denial = (staging and staging.denial) or snapshot.rollout_denial
-    if denial:
-        staging = staging and structs.replace(staging, denial="")
-        freed = structs.replace(snapshot, rollout_denial="", staging=staging)
-        unpaced = plan(freed, now, cluster.options)
-    current = _missing(unpaced)
-    staged = 0 if unpaced.counts.staged.problem else unpaced.counts.staged.missing
-    later = current - _missing(first) + (0 if any(map(is_staging, first.actions)) else staged)
-    memory = current * memory_of(snapshot.revision.dry_run.requests) if snapshot.revision else 0
-    memory += staged * memory_of(staging.revision.dry_run.requests) if staging else 0
-    why = (denial or "current launchers go first") if later else None
-    counts = (current + staged, later, staged, why)
-    return dict(zip(_NO_CREATES, counts, strict=True)), memory
-
-
-def _missing(outcome: Plan) -> int:
-    return sum(reason.count for reason in outcome.reasons if reason.code is ReasonCode.MISSING)
-
-
-def _ends_at_promotion(inspector: Inspector, launcher: Launcher) -> bool:
-    staging = inspector.decisions[launcher.key].snapshot.staging
-    return staging is not None and staging.revision.hash != launcher.template_hash
-
-
-def _models_asleep(cluster: Cluster, launcher: Launcher) -> list[str]:
-    sleepers = cluster.inventory.sleepers(launcher) if launcher.live else None
-    return [each.model for each in sleepers or ()]
+def _not_carried(
+    cluster: Cluster, launcher: Launcher, carried: dict[Ref, set[str]]
+) -> list[str] | None:
+    """Returns its models that no staged launcher holds, or None if it has some of unknown name."""
+    models = models_asleep(cluster, launcher)
+    if launcher.models is Models.SOME and not models:
+        return None
+    return [each for each in models if each not in carried[launcher.key.config_ref]]
 
 
 def _obsolete_sleepers(
