@@ -92,11 +92,13 @@ async def test_the_charts_own_account_needs_every_permission_that_it_has_and_no_
         return [call for call in world.audit.calls() if f":{world.namespace}:" in call.user]
 
     # A Pod is read only when its watch lags, which tests/api/test_faults.py brings about.
-    # tests/api/test_bound_launchers.py has our budget patched and deleted.
-    rare = {("get", "pods"), *((verb, "poddisruptionbudgets") for verb in ("patch", "delete"))}
+    # tests/api/test_bound_launchers.py has our budget created, patched and deleted.
+    rare = {
+        ("get", "pods"),
+        *((verb, "poddisruptionbudgets") for verb in ("create", "patch", "delete")),
+    }
     # tests/api/test_preloading.py has a preloader's claim created.
     rare.add(("create", "resourceclaims"))
-    rare |= {("list", "limitranges"), ("watch", "limitranges")}
     await eventually(lambda: {(c.verb, c.resource) for c in calls()} | rare, granted)
     # The API server takes a moment to learn of new roles, so the first lists may be refused.
     assert {call.verb for call in calls() if call.code == 403} <= {"list", "watch"}
