@@ -163,6 +163,11 @@ def test_files_are_joined_without_running_into_each_other(tmp_path):
     assert steer("-f", str(tmp_path)) == f'---\n{{"kind": "A"}}\n{NEIGHBOUR}\n---\n{OTHER}'
 
 
+def test_lines_that_end_in_a_carriage_return_get_an_end_that_kubectl_knows():
+    given = POD.replace("AFFINITY", "") + NEIGHBOUR
+    assert run(given.replace("\n", "\r"))[0] == run(given)[0]
+
+
 def kserve(kind, spec, **metadata):
     version = "serving.kserve.io/v1beta1"
     return {"apiVersion": version, "kind": kind, "metadata": {"name": "s"} | metadata, "spec": spec}

@@ -96,6 +96,7 @@ def test_other_columns_are_named_and_keep_their_units(read):
         ("time,service,took\n1,chat,90", 'row 2: "service".*--trace-columns model=NAME'),
         ("time,chat\n0,1\n60,1.5", 'row 3: "chat": "1.5" is not a whole number'),
         ("time,chat,chat\n0,1,2\n60,1,1", 'row 2: "chat" has two counts'),
+        ("time,model,duration,gpus\n0,chat", "row 2: its duration is empty"),
         ("time,chat\n0,1", "all of one moment"),
         ("time,model,replicas\n0,a,1\n7,a,2\n500,a,1\n900,a,0", "not at a regular step"),
         ('{"status": "error", "error": "too many points"}', "too many points"),

@@ -25,7 +25,8 @@ from controller.model.names import Ref
 def steer_files(files: list[str], namespace: str, *, dra: bool, kai_scheduler: str) -> str:
     """Returns the files as one stream, in which only what steers is changed."""
     with blaming(""):
-        texts = [read_text(name) for name in files]
+        # kubectl finds no separator among lines that end in a carriage return alone.
+        texts = [x if "\n" in x else x.replace("\r", "\n") for x in map(read_text, files)]
         parsed = [list(documents_in(name, text)) for name, text in zip(files, texts, strict=True)]
     objects = [
         each for file in parsed for origin, x in file for each in objects_in(origin, x.value)

@@ -81,9 +81,9 @@ def from_table(table: Table) -> Iterator[Sample]:
         time = table.time(cells)
         try:
             counts = {
-                index: read_count(cells[index], show(table.header[index]), 0, _MOST_REPLICAS)
-                for index in models
-                if cells[index] not in _NO_SAMPLE
+                index: read_count(cell, show(table.header[index]), 0, _MOST_REPLICAS)
+                for index, cell in enumerate(cells)
+                if index in models and cell not in _NO_SAMPLE
             }
         except InvalidError as error:
             hint = "if these are not counts of replicas, give --trace-columns model=NAME"

@@ -60,23 +60,27 @@ class Table:
     def read(self, convert: Callable[[str, list[str]], T]) -> Iterator[T]:
         """Converts each row that has data, and names the row in any fault."""
         lines, width = islice(_lines(self._text), self._above + 1, None), len(self.header)
+        repeated_header = [cell.lower() for cell in self.header]
         reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True, strict=True)
         try:
             for cells in ([cell.strip() for cell in row] for row in reader):
                 if any(cells[width:]):
                     problem = f"it has more cells than the header; quote any {self._separator!r}"
                     raise InvalidError(problem)
-                if any(cells) and [*map(str.lower, cells)] != [*map(str.lower, self.header)]:
-                    place = f"row {self._above + 1 + reader.line_num}"
-                    yield convert(place, cells + [""] * (width - len(cells)))
+                if any(cells) and [cell.lower() for cell in cells] != repeated_header:
+                    yield convert(f"row {self._above + 1 + reader.line_num}", cells)
         except (InvalidError, csv.Error) as error:
             raise InvalidError(f"row {self._above + 1 + reader.line_num}: {error}") from None
 
     def rows(self) -> Iterator[Row]:
         return self.read(self._row)
 
+    def optional(self, cells: list[str], role: str) -> str:
+        index = self.columns.get(role, len(cells))
+        return cells[index] if index < len(cells) else ""
+
     def cell(self, cells: list[str], role: str) -> str:
-        if not (text := cells[self.columns[role]]):
+        if not (text := self.optional(cells, role)):
             raise InvalidError(f"its {role} is empty")
         # Semicolons come from locales in which a point groups the digits.
         if self._separator == ";" and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
@@ -85,7 +89,7 @@ class Table:
 
     def model(self, cells: list[str]) -> str:
         model = self.cell(cells, "model")
-        namespace = cells[self.columns["namespace"]] if "namespace" in self.columns else ""
+        namespace = self.optional(cells, "namespace")
         return f"{namespace}/{model}" if namespace and "/" not in model else model
 
     def time(self, cells: list[str], role: str = "time") -> float:
@@ -110,7 +114,7 @@ class Table:
             duration = read_duration(text, "duration", self._units["duration"])
         elif "end" in self.columns and (duration := self.time(cells, "end") - time) < 0:
             raise invalid("end", self.cell(cells, "end"), "is before its start")
-        gpus = cells[self.columns["gpus"]] if "gpus" in self.columns else ""
+        gpus = self.optional(cells, "gpus")
         count = read_count(gpus, "gpus", 1, 99) if gpus else 0
         return Row(place, time, self.model(cells), duration, count)
 
