@@ -14,7 +14,9 @@ RUN /opt/populator/bin/pip install --no-cache-dir -c constraints.txt . \
 
 FROM ${BASE}
 COPY --from=build /opt/populator /opt/populator
-ENV PATH=/opt/populator/bin:/usr/local/bin:/usr/bin:/bin
+# GKE mounts the driver at /usr/local/nvidia and sets no variable. Preloaders need its nvidia-smi.
+ENV PATH=/opt/populator/bin:/usr/local/bin:/usr/bin:/bin:/usr/local/nvidia/bin
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 # No home holds a kubeconfig, so the service account is used.
 ENV HOME=/nonexistent
 USER 65532:65532
