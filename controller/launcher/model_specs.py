@@ -24,7 +24,9 @@ class _Server(Struct, omit_defaults=True):
 
 def model_spec(model: ServerConfig) -> ModelSpec | None:
     """Returns None if it has no port, or is too large to go into a preloader's job."""
-    return _model_spec(model.name, model.digest, model.options, msgspec.json.encode(model.server))
+    if len(encoded := msgspec.json.encode(model.server)) > _MOST_BYTES:
+        return None
+    return _model_spec(model.name, model.digest, model.options, encoded)
 
 
 @lru_cache(maxsize=256)
@@ -32,8 +34,6 @@ def _model_spec(name: str, digest: str, options: str, encoded: bytes) -> ModelSp
     try:
         server = msgspec.json.decode(encoded, type=_Server)
     except msgspec.ValidationError:
-        return None
-    if len(encoded) > _MOST_BYTES:
         return None
     text = go_yaml.encode(msgspec.to_builtins(server))
     return ModelSpec(name, digest, text, options, server.port, server.env_vars)

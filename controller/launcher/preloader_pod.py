@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Collection, Iterable
-from typing import Protocol
 
 import msgspec
 
@@ -20,6 +19,7 @@ from controller.model.fields import Json
 from controller.model.limit_ranges import LimitRange, fit
 from controller.model.nodes import Node, Toleration
 from controller.model.placements import KUEUE_QUEUE, QUEUE_LABELS, Placement
+from controller.model.preload_jobs import Job
 from controller.model.preloads import JOB_VARIABLE
 from controller.model.quantity import UNIT, format_nanos
 
@@ -37,19 +37,6 @@ _STORAGE = "ephemeral-storage"
 _MINOR_LABEL = re.compile(
     r"feature\.node\.kubernetes\.io/cpu-|nvidia\.com/.*(deploy|state|timestamp)"
 )
-
-
-class Job(Protocol):
-    """What the Pod depends on, of the job that it carries."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def node(self) -> str: ...
-    @property
-    def gpus(self) -> int: ...
-    @property
-    def expected(self) -> tuple[str, ...]: ...
 
 
 def selecting_uuids(uuids: Iterable[str]) -> str:

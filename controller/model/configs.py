@@ -23,7 +23,7 @@ class ConfigOptions(Struct, frozen=True):
     rollback_window: float | None = None
     allow_scale_down: bool | None = None
     preloads: bool | None = None
-    """Whether it keeps spares of the models that declare none, as their starts suggest."""
+    """Whether it keeps one spare of each of its models that declares none."""
     max_sleepers_per_gpu: int | None = None
     errors: Mapping[str, str] = {}
     """By annotation. A bad value halts its feature, and nothing is deleted for it."""

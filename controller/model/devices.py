@@ -1,6 +1,5 @@
 """DRA's ResourceSlices and ResourceClaims, and the DeviceClasses that users ask us to steer."""
 
-from sys import intern
 from typing import Any
 
 import msgspec
@@ -10,6 +9,8 @@ from controller.model import annotations as syntax
 from controller.model import names
 from controller.model.annotations import OptionReader, Syntax
 from controller.model.names import Ref
+from controller.model.quantity import parse_quantity
+from controller.model.sharing import intern
 from controller.model.wire import Encoded, Metadata, decode_as, version_number
 
 NVIDIA_DRIVER = "gpu.nvidia.com"
@@ -29,6 +30,8 @@ class ResourceSlice(Struct, frozen=True):
     """The NVIDIA devices that a selector can name."""
     devices: tuple[str, ...] = ()
     """The name of each of those in its pool."""
+    gpu_memory: int = 0
+    """The least memory that any of those has, or 0 if the slice does not say."""
 
 
 class DeviceClaim(Struct, frozen=True):
@@ -61,9 +64,18 @@ class _Attributes(Struct, gc=False):
     parent: _Attribute = field(default_factory=_Attribute, name="parentUUID")
 
 
+class _Amount(Struct, gc=False):
+    value: str | int = 0
+
+
+class _Capacity(Struct, gc=False):
+    memory: _Amount = field(default_factory=_Amount)
+
+
 class _Device(Struct, rename="camel", gc=False):
     name: str = ""
     attributes: _Attributes = field(default_factory=_Attributes)
+    capacity: _Capacity = field(default_factory=_Capacity)
     consumes_counters: tuple[msgspec.Raw, ...] = ()
 
 
@@ -154,6 +166,7 @@ def decode_slice(encoded: Encoded) -> ResourceSlice | None:
         gpus,
         gpus if gpus == uuids else uuids,
         tuple(intern(each.name) for each in named),
+        min((parse_quantity(each.capacity.memory.value).nanos for each in named), default=0),
     )
 
 

@@ -1,13 +1,13 @@
 """The vLLM instances in a launcher: the binder's record of one, and our saved list of them."""
 
 import re
-from sys import intern
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct, field, structs
 
 from controller.model.preloads import Gpus, Name
+from controller.model.sharing import intern
 
 MOST_INSTANCES = 16
 """How many we remember for one launcher. It bounds the annotation and the signature search."""
@@ -46,11 +46,9 @@ class _VllmConfig(Struct):
     gpu_uuids: Gpus = ()
 
 
-class SavedInventory(Struct):
+class _SavedInventory(Struct):
     version: Literal[1]
     instances: Annotated[tuple[Instance, ...], Meta(max_length=MOST_INSTANCES)]
-    order: Gpus = ()
-    """In which the launcher's node hands out GPUs, as far as we know."""
 
 
 def decode_binding(instance_id: str, vllm_config: str) -> Binding | None:
@@ -65,24 +63,22 @@ def decode_binding(instance_id: str, vllm_config: str) -> Binding | None:
     return Binding(instance_id, intern(config.annotations.model), gpus, intern(config.options))
 
 
-def decode_saved(annotation: str) -> SavedInventory:
-    """Returns an empty one for a garbled list, or one of a version that we do not know."""
+def decode_saved(annotation: str) -> tuple[Instance, ...]:
+    """Returns no instances for a garbled list, or one of a version that we do not know."""
     try:
-        saved = msgspec.json.decode(annotation, type=SavedInventory)
+        saved = msgspec.json.decode(annotation, type=_SavedInventory)
     except (msgspec.DecodeError, RecursionError):
-        return SavedInventory(1, ())
+        return ()
     # Most of this text repeats across a fleet.
-    instances = (
+    return tuple(
         structs.replace(x, model=intern(x.model), digest=intern(x.digest), gpus=_shared(x.gpus))
         for x in saved.instances
     )
-    return SavedInventory(1, tuple(instances), _shared(saved.order))
 
 
-def encode_inventory(instances: tuple[Instance, ...], order: tuple[str, ...] = ()) -> str:
+def encode_inventory(instances: tuple[Instance, ...]) -> str:
     rows = [structs.astuple(each)[: None if each.wake_failed else -1] for each in instances]
-    saved = {"version": 1, "instances": rows} | ({"order": order} if order else {})
-    return msgspec.json.encode(saved).decode()
+    return msgspec.json.encode({"version": 1, "instances": rows}).decode()
 
 
 def _shared(gpus: tuple[str, ...]) -> tuple[str, ...]:

@@ -78,6 +78,7 @@ WARM = OURS + "warm"
 ASLEEP_PREFIX, NEXT_PREFIX, FAILED_PREFIX = (f"{x}.{OURS}" for x in ("asleep", "next", "failed"))
 PRELOADER = OURS + "preloader"
 PRELOAD_JOB = OURS + "preload-job"
+LOADING = OURS + "loading"
 
 POD_GROUP = "pod-group-name"
 

@@ -35,7 +35,7 @@ class Annotations(Struct, gc=False):
     steer: str = field(default="", name=names.STEER)
     binder_status: str = field(default="", name=names.BINDER_STATUS)
     preload_job: str = field(default="", name=names.PRELOAD_JOB)
-    loading: str = field(default="", name=names.OURS + "loading")
+    loading: str = field(default="", name=names.LOADING)
     gpu_fraction: str = field(default="", name="gpu-fraction")
     gpu_memory: str = field(default="", name="gpu-memory")
 

@@ -2,7 +2,6 @@
 
 import hashlib
 from enum import IntEnum
-from sys import intern
 
 from msgspec import Struct
 
@@ -20,7 +19,11 @@ from controller.model.requesters import (
     shared_labels,
 )
 from controller.model.requests import Requests
+from controller.model.sharing import intern
 from controller.model.wire import Encoded, decode_as, version_number
+
+LOADING_FORMAT = "v1 "
+"""How the annotation of a hidden launcher begins. The name of its preloader follows."""
 
 _NO_MODELS_SIGNATURE = hashlib.sha256(b"[]").hexdigest()
 # The kubelet first reports Ready=False as it starts a Pod. A later time is a fall from Ready.
@@ -83,8 +86,10 @@ class Launcher(Struct, frozen=True, gc=False):
     serving: bool = False
     """The binder has its instance awake."""
     address: str = ""
-    gpu_order: tuple[str, ...] = ()
-    """The order in which its node hands out GPUs, as we last saved it on the Pod."""
+    preloader: str = ""
+    """The preloader for whose load it is hidden from the binder."""
+    out_of_memory: bool = False
+    """Its last restart came of passing its memory limit."""
 
     @property
     def key(self) -> Key:
@@ -187,7 +192,6 @@ def _launcher(pod: pod_wire.Pod, node: str, config: str) -> Launcher:
             evicted = condition.reason or "evicted"
 
     models = _models(notes.signature)
-    saved = None if notes.inventory is None else decode_saved(notes.inventory)
     fell = (unready_since or 0) > epoch(status.start_time, float("inf")) + _FIRST_REPORT_SECONDS
     return Launcher(
         namespace=intern(meta.namespace),
@@ -215,7 +219,7 @@ def _launcher(pod: pod_wire.Pod, node: str, config: str) -> Launcher:
         requests=pod.spec.requests(),
         signature=notes.signature[:65] if notes.signature and models is Models.SOME else "",
         binding=decode_binding(notes.instance_id, notes.vllm_config) if notes.requester else None,
-        inventory=saved.instances if saved else None,
+        inventory=None if notes.inventory is None else decode_saved(notes.inventory),
         steering_labels=tuple(sorted(intern(x) for x in meta.labels if names.is_steering_label(x))),
         allows_scale_down=bool(notes.scale_down),
         uncontrolled_owner=_uncontrolled_owner(meta.owner_references),
@@ -225,7 +229,9 @@ def _launcher(pod: pod_wire.Pod, node: str, config: str) -> Launcher:
         labels=shared_labels(meta.labels) if notes.requester else (),
         serving=meta.labels.get(names.SLEEPING) == "false",
         address=status.pod_ip,
-        gpu_order=saved.order if saved else (),
+        # With the binder's hash it is not hidden, whatever annotations its template has.
+        preloader="" if notes.config_hash else notes.loading.removeprefix(LOADING_FORMAT),
+        out_of_memory=any(map(_ran_out_of_memory, status.container_statuses)),
     )
 
 
@@ -237,6 +243,11 @@ def _uncontrolled_owner(owners: tuple[pod_wire.Owner, ...]) -> str:
         if owner.kind == "LauncherConfig":
             uid = owner.uid
     return intern(uid)
+
+
+def _ran_out_of_memory(container: pod_wire.ContainerStatus) -> bool:
+    ending = container.state.terminated or container.last_state.terminated
+    return ending is not None and ending.reason == "OOMKilled"
 
 
 def _ending(status: pod_wire.Status) -> str:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from controller.model.fields import InvalidError, invalid
 
 UNIT = 10**9
+MIB, GIB = 2**20 * UNIT, 2**30 * UNIT
 """Values are integers in billionths, the finest step that Kubernetes keeps."""
 
 # These two bound the size of every integer below, so no input costs more than any other.

@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct, field
 
-from controller.model.charges import CLAIMED_GPUS, CLAIMS, GPUS, OVERCOMMITTABLE
+from controller.model.charges import CLAIMED_GPUS, CLAIMS, OVERCOMMITTABLE
 from controller.model.charges import Charge as Charge
 from controller.model.charges import charge_of as charge_of
 from controller.model.fields import InvalidError
@@ -32,10 +32,6 @@ class Limit(Struct, frozen=True):
         """The part that preloading leaves unrequested."""
         return self.hard // 4
 
-    @property
-    def counts_gpus(self) -> bool:
-        return self.resource in (GPUS, CLAIMED_GPUS)
-
 
 class Quota(Struct, frozen=True):
     namespace: str
@@ -43,12 +39,6 @@ class Quota(Struct, frozen=True):
     resources: tuple[Limit, ...]
     scopes: tuple[Expression, ...] = ()
     """A Pod must match all of them."""
-
-    @property
-    def limits(self) -> list[Limit]:
-        """Those on GPUs and on numbers of objects, in whole units."""
-        kept = (x for x in self.resources if x.counts_gpus or x.resource in (PODS, CLAIMS))
-        return [Limit(x.name, x.resource, x.hard // UNIT, x.used // UNIT) for x in kept]
 
     def applies_to(self, pod: Charge) -> bool:
         traits = {

@@ -36,6 +36,11 @@ class PreloadOptions(Struct, frozen=True):
     def most_declared(self) -> int:
         return max(self.spares or 0, self.scheduled_spares or 0)
 
+    @property
+    def is_declared(self) -> bool:
+        """Whether it asks for spares at any time, or may have meant to."""
+        return bool(self.most_declared or self.errors)
+
     def declared(self, now: float) -> int | None:
         is_open = self.schedule and self.schedule.is_open(now)
         return self.scheduled_spares if is_open else self.spares
