@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from msgspec import structs
 
+from controller.model import names
 from controller.model.configs import Config
 from controller.model.devices import DeviceClaim, DeviceClass, ResourceSlice
 from controller.model.disruption_budgets import DisruptionBudget
@@ -29,6 +30,7 @@ from controller.state.occupancy import Occupancy, Shift
 from controller.state.options import Options
 from controller.state.pod_changes import PodChanges
 from controller.state.preloads import Preloads
+from controller.state.profiles import Profiles
 from controller.state.revisions import DryRun
 from controller.state.slices import Slices
 from controller.state.suspects import PolicyGraces, may_name, suspicions
@@ -63,11 +65,14 @@ class Cluster:
         self.occupancy = Occupancy()
         self.preloads, self.slices = Preloads(), Slices()
         self.inventory = Inventory(self.preloads)
-        nodes, history, aims = self.types.nodes, self.history, options.steer_devices
-        self.gpus = Gpus(nodes, self.occupancy, self.slices, self.preloads, history, aims=aims)
+        nodes, history, steers = self.types.nodes, self.history, options.steer_devices
+        self.gpus = Gpus(
+            nodes, self.occupancy, self.slices, self.preloads, history, steers_devices=steers
+        )
+        self.profiles = Profiles(self.inventory, history, self.configs, self.revisions)
         self._learning = Learning(history, self.inventory, self.occupancy, self.revisions)
         self.pods = PodChanges(
-            nodes, self.occupancy, self.inventory, self.preloads, self.gpus, history, self._learning
+            self.occupancy, self.inventory, self.preloads, history, self._learning
         )
         self.policies: dict[Ref, Policy] = {}
         """As they act now."""
@@ -201,6 +206,7 @@ class Cluster:
             self.inventory.set_leaving(uid, False)
         for pod in [each for each in self.preloads.pods.values() if not each.uid]:
             self.preloads.set(pod, present=False)
+        self.preloads.stopping.clear()
 
     def apply_node(self, old: Node | None, new: Node | None, now: float) -> set[Key]:
         name = either(old, new).name
@@ -283,15 +289,24 @@ class Cluster:
     ) -> set[Key]:
         ref = either(old, new).ref
         old = self.inventory.server_configs.get(ref)
+        configs = [each.config_ref for each in (old, new) if each]
+        utilization = self.inventory.highest_utilization(ref.namespace)
+        preloading = [self.is_preloading(each) for each in configs]
         self.inventory.set_server_config(old, new)
         self._learning.model_changed(old, new)
         dirty = self._shifted(
             self.occupancy.set_server_config(ref, new.config if new else None), now
         )
+        if utilization != self.inventory.highest_utilization(ref.namespace):
+            dirty |= self.keys_of(x for x in self.configs if x.namespace == ref.namespace)
+        elif preloading != [self.is_preloading(each) for each in configs]:
+            dirty |= self.keys_of(configs)
         # A launcher may have been listed before the server config that it is bound for.
         for launcher in self.occupancy.bound_for(ref):
             if self.pods.observe(launcher, launcher, now):
                 dirty.add(launcher.key)
+            if launcher.serving:
+                self._learning.serving(launcher)
         for each in filter(None, (old, new)):
             holders = self.inventory.holders(each.namespace, each.digest)
             dirty.update(self.inventory.contents[uid].key for uid in holders)
@@ -309,7 +324,7 @@ class Cluster:
             return set()
         dirty = self._shifted(self.occupancy.set_pod(old, new), now)
         if was and not (is_now and is_now.uid == was.uid):
-            dirty |= self.pods.launcher_left(was) | {was.key}
+            dirty |= self.pods.launcher_left(was, now) | {was.key}
             was = None
         if is_now:
             dirty |= self.pods.launcher_changed(was, is_now, now)
@@ -371,6 +386,19 @@ class Cluster:
         revision = self.revisions.get(key.config_ref)
         return revision is None or revision.options.is_steered
 
+    def is_preloading(self, config: Ref) -> bool:
+        """Whether the config's pool keeps its sleepers, as it has a model that is preloaded.
+
+        An invalid annotation counts, so that a typo costs no sleeper.
+        """
+        revision = self.revisions.get(config)
+        if revision is None or config not in self.inventory.models_by_config:
+            return False
+        options = revision.options
+        is_asked = options.preloads or names.PRELOAD in options.errors
+        is_off = options.steer is False or options.is_next
+        return bool(is_asked or config in self.inventory.declared) and not is_off
+
     def _reached(self, record: Launcher | PodGroup, key: Key) -> None:
         """Events come in order, so the cache shows every write up to this one."""
         cache = type(record), self.served_as(key.namespace)
@@ -388,8 +416,7 @@ class Cluster:
         changed = {key for key in keys if self.desired(key) != before.get(key.config_ref, ())}
         if new is None:
             self._graces.node_removed(name)
-            self.gpus.forget(name)
-            self.history.set_suspect_budget(name, None)
+            self.history.forget_node(name)
         elif old and self.options.node_grace:
             occupied = filter(self.occupancy.launchers, changed)
             if any(_is_lowered(before.get(k.config_ref, ()), self.desired(k)) for k in occupied):
@@ -444,8 +471,8 @@ def _is_lowered(before: tuple[DesiredCount, ...], after: tuple[DesiredCount, ...
 
 def _placement(node: Node) -> Node:
     """Returns all that a plan reads of a node, besides what the policies make of it."""
-    shares = f"{node.shares_per_gpu} {node.has_whole_gpus}"
-    return structs.replace(node, labels={"hardware": node.hardware, "shares": shares})
+    gpus = node.shares_per_gpu, node.has_whole_gpus, node.number(f"{names.NVIDIA_GPU}.memory")
+    return structs.replace(node, labels={"hardware": node.hardware, "gpus": str(gpus)})
 
 
 def _same_but_for_version(old: Launcher | PodGroup, new: Launcher | PodGroup) -> bool:

@@ -1,15 +1,17 @@
 """What the controller knows that no object in the cluster shows. The leader saves it."""
 
-from collections import Counter
+from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
 from cache.backoff import doubling
 from controller.model.names import Key, Ref
+from controller.model.occupants import OtherPods
 from controller.model.pods import Launcher
 from controller.model.server_configs import ServerConfig
 from controller.state.counting import put, put_in
 from controller.state.graces import Graces
+from controller.state.model_facts import NO_FACTS, ModelFacts
 from controller.state.options import Options
 from controller.state.refusals import QuotaLack, Refusal, is_same_refusal
 from controller.state.usage import Usage
@@ -59,28 +61,24 @@ class FormerTemplate(Struct, frozen=True, array_like=True):
 
 
 class PreloadFailure(Struct, frozen=True):
-    """A model that could not be preloaded into the launchers of one template."""
+    """The last of some loads that failed in a row: of one model, on one node, or of one config."""
 
     digest: str
+    """The model's, if the failure is a model's."""
     message: str
     attempts: int
     retry_at: float
 
-
-class Stray(Struct, frozen=True):
-    """A launcher in which a preloader may leave an instance awake, until it reports otherwise."""
-
-    key: Key
-    preloader: str
-    model: str
-    gpus: int
-    expected: tuple[str, ...] = ()
-    since: float | None = None
-    """When the preloader ended without that report."""
-    cleanups: int = 0
-    """How many other preloaders have been sent to remove the instance."""
-    abandoned: bool = False
-    """No preloader could, so the launcher goes as soon as it is idle."""
+    @classmethod
+    def after(
+        cls, earlier: "PreloadFailure | None", digest: str, message: str, now: float
+    ) -> "PreloadFailure":
+        """Returns the next failure. Loads that were under way together are one attempt."""
+        if earlier and now < earlier.retry_at:
+            return earlier
+        attempts = earlier.attempts + 1 if earlier else 1
+        delay = doubling(attempts, FIRST_PRELOAD_DELAY, LONGEST_PRELOAD_DELAY)
+        return cls(digest, message[:600], attempts, now + delay)
 
 
 class History:
@@ -100,12 +98,19 @@ class History:
         self.avoided: dict[Key, float] = {}  # until when, the earliest first
         self.suspect_budgets: dict[str, float] = {}  # by node: since when
         self.usage: dict[Ref, Usage] = {}  # by model
-        self.gpu_orders: Counter[str] = Counter()
-        """By hardware: how well we have guessed the GPU that its nodes hand out next."""
         self.preload_failures: dict[Ref, dict[str, PreloadFailure]] = {}  # by model, then template
-        self.strays: dict[str, Stray] = {}  # by the launcher's UID
-        self.carried: dict[Ref, tuple[str, set[str]]] = {}
-        """By live config: a staged template, and the nodes that have had their sleepers carried."""
+        self.place_failures: dict[Scope, PreloadFailure] = {}
+        """Failed preloads that are the fault of a key's node, or of a config's namespace."""
+        self.suspect_gpus: dict[Key, dict[str, float]] = {}
+        """The GPUs on which a model failed to load, with until when others are preferred."""
+        self.facts: dict[tuple[Ref, str], ModelFacts] = {}  # by config and digest
+        self.relearnt: set[tuple[Ref, str]] = set()
+        """The facts that have changed, until the allocation has taken that in."""
+        self.gpu_mebibytes: dict[Ref, dict[str, int]] = {}
+        """By config and hardware: the memory of a GPU, as preloaders reported it."""
+        self.canaries: dict[Ref, tuple[str, frozenset[str]]] = {}
+        """By live config: a staged template, and the hardware on which it has loaded a model."""
+        self.other_pods: dict[str, OtherPods] = {}  # by node
         self.foreign_hashes: dict[Ref, str] = {}
         """By config: its template hash when the binder created a launcher with another."""
         self.budget_refusals: dict[str, str] = {}
@@ -201,15 +206,18 @@ class History:
     def end_refusals_of(self, config: Ref) -> None:
         """For a config that is gone, or has another template."""
         for scope in list(self.refusals):
-            if config == (scope.config_ref if isinstance(scope, Key) else scope):
+            if config == config_of(scope):
                 self.end_refusal(scope)
 
     def forget_config(self, config: Ref) -> None:
         self.rollouts.pop(config, None)
         self.former_templates.pop(config, None)
-        self.carried.pop(config, None)
+        self.canaries.pop(config, None)
+        self.gpu_mebibytes.pop(config, None)
         self.foreign_hashes.pop(config, None)
-        for by_key in (self.backoffs, self.avoided):
+        for scope in [each for each in self.place_failures if config_of(each) == config]:
+            del self.place_failures[scope]
+        for by_key in (self.backoffs, self.avoided, self.suspect_gpus):
             for key in [each for each in by_key if each.config_ref == config]:
                 del by_key[key]
 
@@ -219,12 +227,8 @@ class History:
 
     def preload_failed(self, model: ServerConfig, template_hash: str, why: str, now: float) -> None:
         earlier = self.preload_failure(model, template_hash)
-        if earlier and now < earlier.retry_at:
-            return  # Loads that were under way together are one attempt.
-        attempts = earlier.attempts + 1 if earlier else 1
-        retry_at = now + doubling(attempts, FIRST_PRELOAD_DELAY, LONGEST_PRELOAD_DELAY)
         failures = self.preload_failures.get(model.ref, {})
-        failures[template_hash] = PreloadFailure(model.digest, why[:500], attempts, retry_at)
+        failures[template_hash] = PreloadFailure.after(earlier, model.digest, why, now)
         # Those of the live and the staged template.
         self.preload_failures[model.ref] = dict(
             sorted(failures.items(), key=lambda x: x[1].retry_at)[-2:]
@@ -236,10 +240,34 @@ class History:
             put_in(self.preload_failures, model, template_hash, None)
             self.touch()
 
-    def set_stray(self, launcher: str, stray: Stray | None) -> None:
-        if self.strays.get(launcher) != stray:
-            put(self.strays, launcher, stray)
+    def place_failed(self, scope: Scope, why: str, now: float) -> None:
+        earlier = self.place_failures.get(scope)
+        self.place_failures[scope] = PreloadFailure.after(earlier, "", why, now)
+        self.touch()
+
+    def end_place_failure(self, scope: Scope) -> None:
+        self._changes += self.place_failures.pop(scope, None) is not None
+
+    def suspect(self, key: Key, gpus: Iterable[str], now: float) -> None:
+        """Has preloads prefer other GPUs for a while, as the fault may be the GPU's."""
+        kept = {gpu: until for gpu, until in self.suspect_gpus.get(key, {}).items() if now < until}
+        put(self.suspect_gpus, key, kept | dict.fromkeys(gpus, now + LONGEST_PRELOAD_DELAY) or None)
+        self.touch()
+
+    def learn(self, config: Ref, digest: str, **figures: float) -> None:
+        """Updates some of the facts about a `modelServerConfig`."""
+        before = self.facts.get((config, digest), NO_FACTS)
+        if (after := structs.replace(before, **figures)) != before:
+            self.facts[config, digest] = after
+            self.relearnt.add((config, digest))
             self.touch()
+
+    def forget_node(self, node: str) -> None:
+        self.set_suspect_budget(node, None)
+        self.other_pods.pop(node, None)
+        for by_key in (self.place_failures, self.suspect_gpus):
+            for key in [each for each in by_key if isinstance(each, Key) and each.node == node]:
+                del by_key[key]
 
     def set_orphan(self, key: Key, name: str, pod: Launcher | None) -> None:
         others = tuple(each for each in self.orphans.get(key, ()) if each.name != name)
@@ -255,3 +283,7 @@ class History:
         """Returns the keys that must be planned once more for their entries to end."""
         refused = (scope for scope in self.refusals if isinstance(scope, Key))
         return {*self.backoffs, *self.orphans, *refused}
+
+
+def config_of(scope: Scope) -> Ref:
+    return scope.config_ref if isinstance(scope, Key) else scope

@@ -10,6 +10,7 @@ from controller.model.instances import MOST_INSTANCES, Instance
 from controller.model.names import Key, Ref
 from controller.model.pods import Launcher, Models
 from controller.model.server_configs import ServerConfig
+from controller.model.vllm_options import DEFAULT_GPU_MEMORY_UTILIZATION
 from controller.state.counting import count, index, put
 from controller.state.preloads import Preloads
 from controller.state.signatures import match_signature
@@ -61,6 +62,10 @@ class Inventory:
         """The UIDs of the launchers that we are deleting."""
         self._copies: dict[_Copy, Counter[Key]] = {}
         self._revalued: set[Key] = set()
+        self.models_by_config: dict[Ref, set[Ref]] = {}
+        self.declared: dict[Ref, set[Ref]] = {}
+        """By config, the models that ask for spares."""
+        self._utilizations: dict[str, Counter[float]] = {}  # by namespace
 
     def sleepers(self, launcher: Launcher) -> tuple[Instance, ...] | None:
         """Returns None if the launcher's contents are unknown."""
@@ -75,24 +80,35 @@ class Inventory:
         """Returns the InferenceServerConfigs whose requesters could wake this instance."""
         return self._models.get((launcher.namespace, launcher.config, instance.digest), [])
 
-    def memory_of(self, launcher: Launcher, instance: Instance) -> int:
-        """Returns the host memory that the sleeper takes, or 0 if its model does not say."""
-        sizes = (each.preload.sleep_memory or 0 for each in self.models_of(launcher, instance))
-        return max(sizes, default=0)
+    def models_with(self, config: Ref, digest: str) -> list[ServerConfig]:
+        return self._models.get((*config, digest), [])
+
+    def instances(self, launcher: Launcher) -> tuple[Instance, ...]:
+        """Returns all that take room in the launcher, awake or asleep.
+
+        While its signature matches nothing that we know, any that we know of may be there.
+        """
+        if (contents := self.contents.get(launcher.uid)) is None:
+            return ()
+        if contents.running is None:
+            return contents.known
+        if contents.is_awake_gone and contents.awake and not contents.has_stopped:
+            return (*contents.running, *(x for x in contents.known if x.id == contents.awake))
+        return contents.running
+
+    def shows(self, launcher: Launcher, instance: Instance | None) -> bool:
+        """Whether the launcher's signature shows that the instance runs."""
+        contents = self.contents.get(launcher.uid)
+        running = contents.running if contents else None
+        return instance is not None and any(each.id == instance.id for each in running or ())
+
+    def highest_utilization(self, namespace: str) -> float:
+        """Returns the --gpu-memory-utilization of the namespace's most demanding model."""
+        return max(self._utilizations.get(namespace, ()), default=DEFAULT_GPU_MEMORY_UTILIZATION)
 
     def has_failed_wake(self, launcher: Launcher, instance: Instance) -> bool:
         """Whether the model has a sleeper on this node that did not wake, and has not since."""
         return (launcher.key, launcher.template_hash, instance.digest) in self._unwakeable
-
-    def copies(self, template_hash: str, digest: str) -> int:
-        """Returns how many Ready launchers of the template run the model."""
-        keys = self._copies.get((template_hash, digest))
-        return keys.total() if keys else 0
-
-    def best_covered(self, template_hash: str, digest: str, most: int) -> list[tuple[Key, int]]:
-        """Returns the keys with the most copies of the model, and how many each has."""
-        keys = self._copies.get((template_hash, digest))
-        return keys.most_common(most) if keys else []
 
     def names_in(self, launcher: Launcher) -> tuple[str, ...]:
         """Returns the models that sleep in a live launcher, for people."""
@@ -154,6 +170,12 @@ class Inventory:
         for each, present in ((old, False), (new, True)):
             if each:
                 put(self.server_configs, each.ref, each if present else None)
+                index(self.models_by_config, each.config_ref, each.ref, present)
+                is_declared = present and each.preload.is_declared
+                index(self.declared, each.config_ref, each.ref, is_declared)
+                utilizations = self._utilizations.get(each.namespace, Counter())
+                count(utilizations, each.gpu_memory_utilization, 1 if present else -1)
+                put(self._utilizations, each.namespace, utilizations or None)
                 key = each.namespace, each.config, each.digest
                 models = [x for x in self._models.get(key, ()) if x.name != each.name]
                 models += [each] * present
@@ -168,11 +190,12 @@ class Inventory:
     def observe(self, old: Launcher | None, new: Launcher, now: float) -> bool:
         """Notes a launcher's latest state. Returns whether its contents changed."""
         before = self.contents.get(new.uid)
-        preloaded = self._preloads.loaded_into(new)
-        is_loading = self._preloads.is_loading_into(new)
-        if not (before or new.binding or new.inventory or preloaded or is_loading):
+        preloader = self._preloads.of(new)
+        preloaded = preloader.sleepers().get(new.uid) if preloader else None
+        if not (before or new.binding or new.inventory or preloaded):
             return False
-        known = {each.id: each for each in (*preloaded, *(before.known if before else ()))}
+        known = {preloaded.id: preloaded} if preloaded else {}
+        known |= {each.id: each for each in before.known} if before else {}
         if old is None or old.inventory != new.inventory:
             for saved in new.inventory or ():
                 seen = known.get(saved.id, saved)
@@ -198,8 +221,6 @@ class Inventory:
 
         in_order = sorted(known.values(), key=lambda each: (each.id == awake, each.last_used))
         kept, running, stopped = _confirmed(tuple(in_order[-MOST_INSTANCES:]), new, before, now)
-        if running is None and is_loading and before:
-            running = before.running  # The stranger is the preloader's, which will report it.
         template = new.template_hash if new.live and new.ready else ""
         contents = Contents(
             new.key, kept, running, new.requester, awake, template, waking_since, stopped

@@ -1,11 +1,13 @@
-"""Learns from the Pods' changes what no object keeps: each model's usage, and GPUs' order."""
+"""Learns from the Pods' changes what no object keeps: how each model is used, and what it takes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from controller.launcher.hashing import config_hash
 from controller.launcher.model_specs import model_spec
+from controller.model.instances import Instance
 from controller.model.names import Ref
 from controller.model.pods import Launcher
+from controller.model.quantity import MIB
 from controller.model.requesters import Requester
 from controller.model.server_configs import ServerConfig
 from controller.state.history import History
@@ -33,11 +35,13 @@ class Learning:
 
     def model_changed(self, old: ServerConfig | None, new: ServerConfig | None) -> None:
         history = self._history
+        if old and not (new and (new.config, new.digest) == (old.config, old.digest)):
+            self._keep_facts_for_sleepers(old)
         if old and new is None:
             history.usage.pop(old.ref, None)
             history.preload_failures.pop(old.ref, None)
         elif old and new and old.digest != new.digest and (usage := history.usage.get(new.ref)):
-            usage.failed_starts = 0
+            usage.failed_starts = usage.deaths = 0
             if usage.loss or self._inventory.holders(old.namespace, old.digest):
                 usage.loss = Loss.EDITED
             history.touch()
@@ -58,8 +62,9 @@ class Learning:
         if usage.placement != new.placement and new.placement.gpus:
             usage.placement = new.placement
             self._history.touch()
-        if usage.failed_starts and new.ready_since and not (old and old.ready_since):
-            usage.failed_starts = 0
+        is_served = new.ready_since and not (old and old.ready_since)
+        if is_served and (usage.failed_starts or usage.deaths):
+            usage.failed_starts = usage.deaths = 0
             self._history.touch()
 
     def requester_left(self, requester: Requester, now: float) -> None:
@@ -70,7 +75,7 @@ class Learning:
             usage.note_failed_start(requester.scheduled_at, now)
             self._history.touch()
 
-    def contents_changed(self, launcher: Launcher, before: Contents | None) -> None:
+    def contents_changed(self, launcher: Launcher, before: Contents | None, now: float) -> None:
         """Notes why models have lost a sleeper."""
         after = self._inventory.contents.get(launcher.uid)
         if before is None or (after and after.running is None):
@@ -80,11 +85,29 @@ class Learning:
             is_old = revision and revision.hash != launcher.template_hash
             loss = Loss.ROLLOUT if is_old else Loss.LAUNCHER_DELETED
         left = {each.id for each in after.running or ()} | {after.awake} if after else set()
-        for instance in (each for each in before.running or () if each.id not in left):
+        lost = [each for each in before.running or () if each.id not in left]
+        for instance in lost:
             for model in self._inventory.models_of(launcher, instance):
                 if (usage := self._usage(model.ref)) and usage.loss is not loss:
                     usage.loss = loss
                     self._history.touch()
+        # The binder evicts only from a launcher that it binds.
+        if after and not (before.requester or after.requester):
+            self.sleepers_died(launcher, lost, now)
+
+    def sleepers_died(self, launcher: Launcher, sleepers: Iterable[Instance], now: float) -> None:
+        for instance in sleepers:
+            for model in self._inventory.models_of(launcher, instance):
+                if usage := self._usage(model.ref):
+                    usage.note_death(instance.last_used, now)
+                    self._history.touch()
+
+    def serving(self, launcher: Launcher) -> None:
+        """Notes how many GPUs the launcher's model is served with."""
+        binding, config = launcher.binding, launcher.key.config_ref
+        for each in self._inventory.instances(launcher) if binding else ():
+            if binding and each.id == binding.id and self._inventory.models_of(launcher, each):
+                self._history.learn(config, each.digest, gpus=len(each.gpus))
 
     def bound(self, launcher: Launcher, *, is_new: bool, now: float) -> None:
         """Checks what the binder computed against what we do."""
@@ -103,6 +126,16 @@ class Learning:
             ):
                 usage.unhashable = digest
                 self._history.touch()
+
+    def _keep_facts_for_sleepers(self, gone: ServerConfig) -> None:
+        """Keeps a model's size while sleepers of it remain, and forgets the facts of no use."""
+        history, inventory = self._history, self._inventory
+        if size := gone.preload.sleep_memory:
+            history.learn(gone.config_ref, gone.digest, declared_mebibytes=min(size // MIB, 2**26))
+        for config, digest in list(history.facts):
+            has_sleepers = inventory.holders(config.namespace, digest)
+            if not (has_sleepers or inventory.models_with(config, digest)):
+                del history.facts[config, digest]
 
     def _check_hash(self, launcher: Launcher, is_just_created: bool) -> None:
         config, history = launcher.key.config_ref, self._history

@@ -64,9 +64,10 @@ class Occupancy:
     def has_unschedulable(self, node: str) -> bool:
         return node in self._unschedulable
 
-    def has_waiting(self, node: str) -> bool:
-        """Whether a requester there, of any config, waits for a launcher."""
-        return any(self.demand(key).waiting for key in self.keys_on(node))
+    def has_waiting(self, node: str, namespace: str) -> bool:
+        """Whether a requester of the namespace waits for a launcher on the node."""
+        site = self._site(namespace, node)
+        return site is not None and any(each.waiting for each in site.demand.values())
 
     def nodes(self) -> Collection[str]:
         return self._sites.keys()

@@ -1,12 +1,10 @@
-"""The preloaders that exist, and what they have loaded."""
+"""Indexes the preloader Pods by node and by the launchers that they load."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
-from controller.model.instances import Instance
 from controller.model.names import Ref
 from controller.model.pods import Launcher
 from controller.model.preloaders import Preloader
-from controller.model.preloads import Load, Result, Status
 from controller.state.counting import put, put_in
 
 
@@ -14,40 +12,29 @@ class Preloads:
     def __init__(self) -> None:
         self.pods: dict[Ref, Preloader] = {}
         """Those that we are creating too."""
+        self.stopping: dict[Ref, float] = {}
+        """When we decided to stop each one that must stop. Its launchers are deleted first."""
         self._by_node: dict[str, dict[str, Preloader]] = {}
 
     def set(self, pod: Preloader, *, present: bool) -> None:
         put(self.pods, pod.ref, pod if present else None)
         put_in(self._by_node, pod.job.node, "/".join(pod.ref), pod if present else None)
+        if not present:
+            self.stopping.pop(pod.ref, None)
 
     def on(self, node: str) -> Collection[Preloader]:
         return self._by_node[node].values() if node in self._by_node else ()
 
-    def gpus_on(self, node: str) -> frozenset[str]:
-        """Returns the GPUs that preloaders hold, as far as we can tell."""
-        return frozenset(gpu for x in self.on(node) if x.is_active for gpu in x.job.expected)
+    def of(self, launcher: Launcher) -> Preloader | None:
+        """Returns the preloader whose job names the launcher.
 
-    def is_loading_into(self, launcher: Launcher) -> bool:
-        active = (each for each in self._beside(launcher) if each.is_active)
-        return any(load.launcher == launcher.uid for each in active for load in each.job.loads)
-
-    def loaded_into(self, launcher: Launcher) -> list[Instance]:
-        loaded = (each for pod in self._beside(launcher) for each in instances_of(pod))
-        return [instance for load, instance in loaded if load.launcher == launcher.uid]
-
-    def _beside(self, launcher: Launcher) -> list[Preloader]:
-        """Another namespace's Pod could claim anything."""
-        return [each for each in self.on(launcher.node) if each.namespace == launcher.namespace]
-
-
-def results_of(pod: Preloader) -> Iterator[tuple[Load, Result]]:
-    return zip(pod.job.loads, pod.report.results if pod.report else (), strict=False)
-
-
-def instances_of(pod: Preloader) -> Iterator[tuple[Load, Instance]]:
-    """Returns the sleepers that the preloader reports."""
-    for load, result in results_of(pod):
-        if pod.report and result.status is Status.LOADED:
-            gpus, model = tuple(x for x in pod.report.gpus if x in load.gpus), load.model
-            used = min(max(int(pod.created), 0), 2**35)
-            yield load, Instance(model.instance_id(gpus), model.name, model.digest, gpus, 0, used)
+        Only the launcher's own namespace counts, as another's Pod could claim anything.
+        """
+        found = [
+            pod
+            for pod in self.on(launcher.node)
+            if pod.namespace == launcher.namespace
+            and launcher.preloader in ("", pod.name)
+            and pod.loads_into(launcher.uid)
+        ]
+        return max(found, key=lambda pod: pod.is_active, default=None)

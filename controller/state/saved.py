@@ -13,25 +13,22 @@ from msgspec import Struct, structs
 from cache.backoff import doubling
 from controller.model.fields import InvalidError
 from controller.model.names import Key, Ref
+from controller.model.occupants import OtherPods
 from controller.model.pods import Launcher
 from controller.state.cluster import Cluster
 from controller.state.counting import put
-from controller.state.gpus import MOST_ORDER_SCORE
 from controller.state.graces import Grace, GraceKind
 from controller.state.history import (
     AVOID_SECONDS,
-    LONGEST_PRELOAD_DELAY,
     MOST_FORMER_TEMPLATES,
     FailureBackoff,
     FormerTemplate,
-    PreloadFailure,
     Rollout,
     StagedHash,
-    Stray,
 )
 from controller.state.refusals import Refusal
 from controller.state.revisions import DryRun
-from controller.state.usage import Usage
+from controller.state.saved_models import SavedModels, capture_models, restore_models
 
 T = TypeVar("T")
 
@@ -42,8 +39,16 @@ _MOST_UNPACKED_BYTES = 16 * 2**20
 _MOST_VALUES = 600_000
 _MOST_CONTAINERS = 100_000
 _MOST_GRACES_OF_A_NODE = 16
-_MOST_STARTS = 1e9
-_CHEAPEST_FIRST = ("backoffs", "refusals", "avoided", "dry_run", "usage", "shares", "graces")
+_CHEAPEST_FIRST = (
+    "backoffs",
+    "refusals",
+    "avoided",
+    "dry_run",
+    "usage",
+    "preloading",
+    "shares",
+    "graces",
+)
 
 
 class _FormerNode(Struct, array_like=True):
@@ -54,7 +59,7 @@ class _FormerNode(Struct, array_like=True):
     allocatable: dict[str, int | None]
 
 
-class _Config(Struct, omit_defaults=True):
+class _Config(SavedModels, Struct, omit_defaults=True, kw_only=True):
     """Keys that agree on a grace or a refusal share one entry, with a list of their nodes."""
 
     template_hash: str = ""
@@ -68,10 +73,6 @@ class _Config(Struct, omit_defaults=True):
     backoffs: dict[str, FailureBackoff] = {}  # by node
     former_templates: tuple[FormerTemplate, ...] = ()
     avoided: dict[str, float] = {}  # by node
-    usage: dict[str, Usage] = {}  # by model
-    preload_failures: dict[str, dict[str, PreloadFailure]] = {}  # by model, then by template
-    strays: dict[str, Stray] = {}  # by the launcher's UID
-    carried: tuple[str, list[str]] | None = None
     foreign_hash: str = ""
 
 
@@ -85,7 +86,7 @@ class Saved(Struct):
     nodes: dict[str, list[_FormerNode]]
     were_ready: list[str]
     suspect_budgets: dict[str, float] = {}  # by node
-    gpu_orders: dict[str, int] = {}  # by hardware
+    other_pods_v1: dict[str, OtherPods] = {}  # by node
     budget_refusals: dict[str, str] = {}  # by namespace
 
 
@@ -94,10 +95,11 @@ def capture(cluster: Cluster, now: float) -> Saved:
     configs: dict[Ref, _Config] = defaultdict(_Config)
     for ref, revision in cluster.revisions.items():
         configs[ref] = _Config(
-            revision.hash,
-            None if revision.untried else revision.dry_run,
-            history.rollouts.get(ref),
-            dict(history.staged.get(ref, {})),
+            template_hash=revision.hash,
+            dry_run=None if revision.untried else revision.dry_run,
+            rollout=history.rollouts.get(ref),
+            staged=dict(history.staged.get(ref, {})),
+            foreign_hash=history.foreign_hashes.get(ref, ""),
             former_templates=history.former_templates.get(ref, ()),
         )
     graces: dict[tuple[Ref, Grace], list[str]] = defaultdict(list)
@@ -123,7 +125,7 @@ def capture(cluster: Cluster, now: float) -> Saved:
         configs[key.config_ref].orphans += [(key.node, pod.name, pod.uid) for pod in pods]
     for ((namespace, policy), config), shares in history.shares.items():
         configs[Ref(namespace, config)].shares[policy] = dict(shares)
-    _capture_models(cluster, configs)
+    capture_models(cluster, configs)
 
     by_namespace: dict[str, dict[str, _Config]] = defaultdict(dict)
     for (namespace, name), entry in configs.items():
@@ -144,23 +146,9 @@ def capture(cluster: Cluster, now: float) -> Saved:
         dict(formers),
         sorted(history.were_ready),
         dict(history.suspect_budgets),
-        dict(history.gpu_orders),
+        dict(history.other_pods),
         dict(history.budget_refusals),
     )
-
-
-def _capture_models(cluster: Cluster, configs: dict[Ref, _Config]) -> None:
-    history, models = cluster.history, cluster.inventory.server_configs
-    for ref, usage in history.usage.items():
-        configs[models[ref].config_ref].usage[ref.name] = usage
-    for ref, failures in history.preload_failures.items():
-        configs[models[ref].config_ref].preload_failures[ref.name] = dict(failures)
-    for launcher, stray in history.strays.items():
-        configs[stray.key.config_ref].strays[launcher] = stray
-    for ref, (digest, nodes) in history.carried.items():
-        configs[ref].carried = digest, sorted(nodes)
-    for ref, digest in history.foreign_hashes.items():
-        configs[ref].foreign_hash = digest
 
 
 def restore(cluster: Cluster, saved: Saved, namespace: str, now: float) -> None:
@@ -185,9 +173,8 @@ def restore(cluster: Cluster, saved: Saved, namespace: str, now: float) -> None:
                     history.graces.node_changed(old, types.desired_if(old), now, seconds)
     for name in saved.suspect_budgets.keys() & types.nodes.keys():
         history.suspect_budgets[name] = _past(saved.suspect_budgets[name], now)
-    for hardware in {each.hardware for each in types.nodes.values()} if saved.gpu_orders else ():
-        if score := saved.gpu_orders.get(hardware):
-            history.gpu_orders[hardware] = max(min(score, MOST_ORDER_SCORE), -MOST_ORDER_SCORE)
+    for name in saved.other_pods_v1.keys() & types.nodes.keys():
+        history.other_pods.setdefault(name, saved.other_pods_v1[name])
     for space, refusal in saved.budget_refusals.items():
         if namespace in ("", space):
             history.budget_refusals[space] = refusal
@@ -210,7 +197,8 @@ def _restore_config(cluster: Cluster, ref: Ref, entry: _Config, now: float) -> N
 
     if revision:
         _restore_templates(cluster, ref, entry, now)
-    _restore_models(cluster, ref, entry, now)
+        put(history.foreign_hashes, ref, entry.foreign_hash or None)
+    restore_models(cluster, ref, entry, now)
     keep_alive = (revision.options.keep_alive if revision else None) or options.demand_grace
     longest = {
         GraceKind.NODE: options.node_grace,
@@ -243,42 +231,6 @@ def _restore_config(cluster: Cluster, ref: Ref, entry: _Config, now: float) -> N
     for policy, shares in entry.shares.items():
         kept = {node: shares[node] for node in existing(shares) if shares[node] > 0}
         history.shares[Ref(ref[0], policy), ref[1]] = kept
-
-
-def _restore_models(cluster: Cluster, config: Ref, entry: _Config, now: float) -> None:
-    history, models = cluster.history, cluster.inventory.server_configs
-    for name, saved in entry.usage.items():
-        if (ref := Ref(config.namespace, name)) not in models:
-            continue
-        usage = structs.replace(
-            saved,
-            starts=min(max(saved.starts, 0.0), _MOST_STARTS),
-            last_start=_past(saved.last_start, now),
-            failed_at=_past(saved.failed_at, now),
-        )
-        # A standby has counted too, but perhaps for less long.
-        own = history.usage.get(ref)
-        if own and own.rate(now) > usage.rate(now):
-            usage.starts, usage.last_start = own.starts, own.last_start
-        usage.placement = (own and own.placement) or usage.placement
-        history.usage[ref] = usage
-    latest = now + LONGEST_PRELOAD_DELAY
-    for name, failures in entry.preload_failures.items():
-        if (ref := Ref(config.namespace, name)) in models:
-            history.preload_failures[ref] = {
-                digest: structs.replace(
-                    x, attempts=max(x.attempts, 1), retry_at=min(x.retry_at, latest)
-                )
-                for digest, x in failures.items()
-            }
-    for uid, stray in entry.strays.items():
-        exists = cluster.occupancy.launcher(stray.key, uid) is not None
-        if exists and stray.key.config_ref == config and uid not in history.strays:
-            is_running = Ref(config.namespace, stray.preloader) in cluster.preloads.pods
-            history.set_stray(uid, None if is_running else structs.replace(stray, since=now))
-    if config in cluster.revisions:
-        put(history.carried, config, entry.carried and (entry.carried[0], set(entry.carried[1])))
-        put(history.foreign_hashes, config, entry.foreign_hash or None)
 
 
 def _restore_templates(cluster: Cluster, ref: Ref, entry: _Config, now: float) -> None:
@@ -346,7 +298,8 @@ def _is_too_large(text: bytes) -> bool:
 def _drop_some(saved: Saved) -> None:
     """Drops what is cheapest to lose from the largest part, so no tenant pushes out another's."""
     sizes = {name: len(msgspec.json.encode(each)) for name, each in saved.configs.items()}
-    of_nodes = len(msgspec.json.encode((saved.nodes, saved.were_ready, saved.suspect_budgets)))
+    by_node = saved.nodes, saved.were_ready, saved.suspect_budgets, saved.other_pods_v1
+    of_nodes = len(msgspec.json.encode(by_node))
     largest = max(sizes, key=sizes.__getitem__, default="")
     entries, empty = saved.configs.get(largest, {}).values(), _Config()
     for field in _CHEAPEST_FIRST:
@@ -360,7 +313,7 @@ def _drop_some(saved: Saved) -> None:
                 return
     if of_nodes > sizes.get(largest, 0):
         saved.nodes = dict(list(saved.nodes.items())[: len(saved.nodes) // 2])
-        saved.were_ready, saved.suspect_budgets = [], {}
+        saved.were_ready, saved.suspect_budgets, saved.other_pods_v1 = [], {}, {}
     else:
         del saved.configs[largest]
 

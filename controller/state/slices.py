@@ -24,14 +24,14 @@ class Slices:
         """By pool, then by device and by whether the claim is a preloader's."""
         self._node_of: dict[str, str] = {}  # by NVIDIA's pool
 
-    def claimed(self, node: str, *, by_preloaders: bool) -> set[str]:
-        """Returns the UUIDs of the GPUs that any workload has claimed."""
+    def claimed(self, node: str) -> set[str]:
+        """Returns the UUIDs of the GPUs that any Pod but a preloader has claimed."""
         return {
             uuid
             for each in self._whole.get(node, ())
             if (claimed := self._claims.get(each.pool[1]))
             for uuid, device in zip(each.uuids, each.devices, strict=False)
-            if (device, False) in claimed or (by_preloaders and (device, True) in claimed)
+            if (device, False) in claimed
         }
 
     def apply_claim(self, old: DeviceClaim | None, new: DeviceClaim | None) -> set[str]:
@@ -50,6 +50,10 @@ class Slices:
 
     def uuids(self, node: str) -> Iterator[str]:
         return (uuid for each in self._whole.get(node, ()) for uuid in each.uuids)
+
+    def gpu_memory(self, node: str) -> int:
+        """Returns the memory of the node's smallest GPU, or 0 if no slice says."""
+        return min((x.gpu_memory for x in self._whole.get(node, ()) if x.gpu_memory), default=0)
 
     def with_gpus(self, node: Node) -> Node:
         """Returns the node with these GPUs in its `gpu` class. They may be in allocatable too."""

@@ -10,6 +10,7 @@ from controller.model.placements import Placement
 HALF_LIFE = 6 * 3600.0
 _LOOP_STARTS = 3
 _LOOP_SECONDS = 1800.0
+_DEATHS_FORGOTTEN_SECONDS = 6 * 3600.0
 
 
 class Loss(StrEnum):
@@ -34,6 +35,9 @@ class Usage(Struct, omit_defaults=True):
     failed_at: float = 0.0
     unhashable: str = ""
     """A digest of the model for which the binder computed another instance ID than we do."""
+    deaths: int = 0
+    """How many of its sleepers have died one after another, with no start between."""
+    died_at: float = 0.0
 
     def rate(self, now: float) -> float:
         """Returns its starts an hour."""
@@ -49,6 +53,13 @@ class Usage(Struct, omit_defaults=True):
         # The API's times are in whole seconds.
         self.failed_starts += not self.failed_starts or scheduled_at >= self.failed_at - 1
         self.failed_at = now
+
+    def note_death(self, asleep_since: float, now: float) -> None:
+        """Counts a sleeper that died. Those that slept at the same time count once."""
+        if now > self.died_at + _DEATHS_FORGOTTEN_SECONDS:
+            self.deaths = 0
+        if not self.deaths or asleep_since >= int(self.died_at):
+            self.deaths, self.died_at = self.deaths + 1, now
 
     def is_crash_looping(self, now: float) -> bool:
         return self.failed_starts >= _LOOP_STARTS and now < self.failed_at + _LOOP_SECONDS

@@ -1,0 +1,220 @@
+"""A snapshot of one node: its launchers by role, their instances, its GPUs and its memory."""
+
+from collections import Counter
+from collections.abc import Mapping
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from controller.model import names
+from controller.model.instances import Instance
+from controller.model.names import Key, Ref
+from controller.model.nodes import Node
+from controller.model.occupants import NO_OTHER_PODS
+from controller.model.pods import Launcher, Models
+from controller.model.preloaders import Preloader
+from controller.model.quantity import GIB, MIB
+from controller.model.requests import MEMORY
+from controller.state.cluster import Cluster
+from controller.state.gpus import NodeGpus
+from controller.state.profiles import Size
+from controller.state.roles import Role, role_in
+
+DEFAULT_GPU_MEMORY = 80 * GIB
+
+
+class InstanceState(Struct, frozen=True, gc=False):
+    digest: str
+    gpus: tuple[str, ...]
+    """Empty for a load that a device plugin has yet to give its GPUs."""
+    size: Size
+    models: tuple[Ref, ...]
+    """The InferenceServerConfigs whose requesters could use it."""
+    asleep: bool = True
+    last_used: int = 0
+    uses: int = 0
+    wake_failed: bool = False
+    """A wake of its model has failed on this node."""
+
+
+class Generation(Enum):
+    """Which of its config's templates a launcher was made from."""
+
+    LIVE = auto()
+    STAGED = auto()
+    OLD = auto()
+
+
+class LauncherState(Struct, frozen=True, gc=False, eq=False):
+    pod: Launcher
+    role: Role
+    generation: Generation
+    instances: tuple[InstanceState, ...] = ()
+    memory: int = 0
+    """What its instances take."""
+    is_known: bool = True
+    """Its signature shows just these instances."""
+    is_broken: bool = False
+    """It has no instance left, and is not as good as new: one died, or it ran out of memory."""
+    may_go: bool = False
+    """It is idle, and nothing that is invalid in its config forbids us to trim it."""
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it holds nothing. One that has no signature yet is taken to."""
+        is_blank = self.is_known or self.pod.models is not Models.SOME
+        return is_blank and not (self.instances or self.is_broken)
+
+
+class GpuSettings(Struct, frozen=True, gc=False):
+    """What decides how many sleepers a GPU may have, for one namespace."""
+
+    memory: int
+    utilization: float
+    """The highest --gpu-memory-utilization among the namespace's models."""
+    most_sleepers: int | None
+    """The lowest `max-sleepers-per-gpu` among its configs on the node."""
+
+
+class NodeState(Struct, frozen=True):
+    node: Node
+    launchers: tuple[LauncherState, ...]
+    """Of every namespace, with our own writes laid over the cache."""
+    gpus: NodeGpus
+    preloaders: tuple[Preloader, ...]
+    """Those that have a launcher here. Any tenant can make a Pod that only looks like one."""
+    requested: Mapping[str, int]
+    """What requesters and other workloads request, by resource."""
+    gpu_settings: Mapping[str, GpuSettings]
+    """By namespace, for those that keep an inventory here."""
+    idle_memory_budget: int | None
+    shares_gpus: bool
+    """A requester here has only a part of a GPU."""
+
+    def of_key(self, key: Key) -> list[LauncherState]:
+        return [
+            each
+            for each in self.launchers
+            if each.pod.config == key.config and each.pod.namespace == key.namespace
+        ]
+
+
+def node_state(cluster: Cluster, node: Node) -> NodeState:
+    keys = sorted(cluster.keys_on(node.name))
+    launchers = tuple(
+        _launcher_state(cluster, each) for key in keys for each in cluster.launchers(key)
+    )
+    own = {(each.pod.namespace, each.pod.uid) for each in launchers}
+    preloaders = (
+        pod
+        for pod in cluster.preloads.on(node.name)
+        if any((pod.namespace, each.uid) in own for each in pod.job.launchers)
+    )
+    requested = Counter(cluster.history.other_pods.get(node.name, NO_OTHER_PODS).requests)
+    requesters = list(cluster.occupancy.requesters_on(node.name))
+    for requester in requesters:
+        requested.update(dict(requester.requests))
+    return NodeState(
+        node,
+        launchers,
+        cluster.gpus.of(node.name),
+        tuple(preloaders),
+        requested,
+        _gpu_settings(cluster, node, keys),
+        budget_of(cluster, node),
+        any(each.placement.shares_gpus for each in requesters),
+    )
+
+
+def budget_of(cluster: Cluster, node: Node) -> int | None:
+    """Returns the node's budget for the memory of idle launchers, if it has one."""
+    amount = node.memory_budget or cluster.options.idle_memory_budget
+    if amount is None or (amount.percent and MEMORY not in node.allocatable):
+        return None
+    return amount.of(node.allocatable.get(MEMORY, 0))
+
+
+def _launcher_state(cluster: Cluster, launcher: Launcher) -> LauncherState:
+    inventory, preloader = cluster.inventory, cluster.preloads.of(launcher)
+    role = Role.ENDING if launcher.uid in inventory.leaving else role_in(cluster, launcher)
+    if preloader and preloader.is_active and launcher.idle and role is not Role.ENDING:
+        role = Role.LOADING  # If it is not hidden yet, it is about to be.
+    generation = _generation(cluster, launcher, role)
+    if launcher.finished:
+        return LauncherState(launcher, role, generation, is_known=False, is_broken=True)
+    contents = inventory.contents.get(launcher.uid)
+    held, memory = inventory.instances(launcher), cluster.profiles.held_by(launcher)
+    if role is Role.LOADING and preloader and not held:
+        model = preloader.job.model
+        held = (Instance("", model.name, model.digest, preloader.job.expected, 0, 0),)
+        memory = cluster.profiles.size(launcher.key.config_ref, model.digest).amount
+    awake = {contents.awake} if contents else set()
+    if role is Role.LOADING:
+        awake = {each.id for each in held}
+    instances = tuple(_instance_state(cluster, launcher, x, asleep=x.id not in awake) for x in held)
+    revision = cluster.revisions.get(launcher.key.config_ref)
+    is_trimmed = (
+        revision is not None
+        and revision.usable
+        and revision.options.is_steered
+        and names.MAX_SLEEPERS_PER_GPU not in revision.options.errors
+    )
+    is_known = inventory.sleepers(launcher) is not None
+    has_died = launcher.out_of_memory or bool(contents and contents.has_stopped)
+    return LauncherState(
+        launcher,
+        role,
+        generation,
+        instances,
+        memory,
+        is_known,
+        is_broken=has_died and is_known and not instances,
+        may_go=is_trimmed and role in (Role.CURRENT, Role.OLD, Role.STAGED),
+    )
+
+
+def _generation(cluster: Cluster, launcher: Launcher, role: Role) -> Generation:
+    config = launcher.key.config_ref
+    live, staged = cluster.revisions.get(config), cluster.templates.staging_of(config)
+    if role is Role.CURRENT or (
+        role is not Role.OLD and live and live.hash == launcher.template_hash
+    ):
+        return Generation.LIVE
+    return Generation.STAGED if staged and staged.hash == launcher.template_hash else Generation.OLD
+
+
+def _instance_state(
+    cluster: Cluster, launcher: Launcher, instance: Instance, *, asleep: bool
+) -> InstanceState:
+    inventory = cluster.inventory
+    return InstanceState(
+        instance.digest,
+        instance.gpus,
+        cluster.profiles.size(launcher.key.config_ref, instance.digest),
+        tuple(each.ref for each in inventory.models_of(launcher, instance)),
+        asleep,
+        instance.last_used,
+        instance.uses,
+        inventory.has_failed_wake(launcher, instance),
+    )
+
+
+def _gpu_settings(cluster: Cluster, node: Node, keys: list[Key]) -> dict[str, GpuSettings]:
+    listed = cluster.slices.gpu_memory(node.name) or node.number(f"{names.NVIDIA_GPU}.memory") * MIB
+    settings: dict[str, GpuSettings] = {}
+    for key in keys:
+        revision = cluster.revisions.get(key.config_ref)
+        if revision is None or not revision.options.is_steered:
+            continue
+        reported = cluster.history.gpu_mebibytes.get(key.config_ref)
+        memory = listed or (reported.get(node.hardware, 0) * MIB if reported else 0)
+        limits = [revision.options.max_sleepers_per_gpu]
+        if earlier := settings.get(key.namespace):
+            memory = min(memory or earlier.memory, earlier.memory)
+            limits.append(earlier.most_sleepers)
+        settings[key.namespace] = GpuSettings(
+            memory or DEFAULT_GPU_MEMORY,
+            cluster.inventory.highest_utilization(key.namespace),
+            min(filter(None, limits), default=None),
+        )
+    return settings

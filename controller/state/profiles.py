@@ -1,0 +1,115 @@
+"""Works out each model's GPUs, size and value, from what was declared and what was seen."""
+
+import math
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import NamedTuple
+
+from controller.launcher.template import memory_limit
+from controller.model.configs import Config
+from controller.model.names import Ref
+from controller.model.pods import Launcher, Models
+from controller.model.quantity import GIB, MIB
+from controller.model.server_configs import ServerConfig
+from controller.state.history import History
+from controller.state.inventory import Inventory
+from controller.state.model_facts import NO_FACTS
+from controller.state.revisions import Revision
+
+# From llm-d's figures for a 32B model. The first is replaced by the time of the model's own load.
+DEFAULT_LOAD_SECONDS, WAKE_SECONDS = 86.0, 4.0
+# A model that has never started is worth as much as one that starts every ten hours.
+_STARTS_AN_HOUR_OF_ANY_MODEL = 0.1
+# What vLLM takes for each GPU besides the weights. PyTorch may round those up to twice their size.
+_OVERHEAD = 3 * GIB
+
+
+class SizeSource(StrEnum):
+    MEASURED = "measured"
+    DECLARED = "declared"
+    BOUNDED = "bounded"
+    """The upper bound from the instance's log."""
+    LIMIT = "limit"
+    """A guess: the launcher's memory limit, divided by `maxInstances`."""
+    UNKNOWN = "unknown"
+
+
+class Size(NamedTuple):
+    """The host memory of one instance, awake or asleep, in billionths of a byte."""
+
+    amount: int
+    source: SizeSource
+    least: int = 0
+    """What it takes at the very least."""
+
+    @property
+    def is_guess(self) -> bool:
+        return self.source in (SizeSource.LIMIT, SizeSource.UNKNOWN)
+
+
+class ModelProfile(NamedTuple):
+    gpus: int
+    size: Size
+    load_seconds: float
+
+
+class Profiles:
+    """All that is learnt belongs to a `modelServerConfig`, so an edit of that starts afresh."""
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        history: History,
+        configs: Mapping[Ref, Config],
+        revisions: Mapping[Ref, Revision],
+    ) -> None:
+        self._inventory, self._history = inventory, history
+        self._configs, self._revisions = configs, revisions
+
+    def of(self, model: ServerConfig) -> ModelProfile:
+        facts = self._history.facts.get((model.config_ref, model.digest), NO_FACTS)
+        size = self.size(model.config_ref, model.digest)
+        seconds = facts.load_seconds or DEFAULT_LOAD_SECONDS
+        return ModelProfile(facts.gpus or model.gpus, size, seconds)
+
+    def size(self, config: Ref, digest: str) -> Size:
+        """Returns the size of an instance from the best source that we have."""
+        facts = self._history.facts.get((config, digest), NO_FACTS)
+        models = self._inventory.models_with(config, digest)
+        backed_up, least, most = facts.backed_up_mebibytes * MIB, 0, 0
+        if backed_up:
+            gpus = facts.gpus or (models[0].gpus if models else 1)
+            least, most = gpus * (backed_up + _OVERHEAD), gpus * (2 * backed_up + _OVERHEAD)
+        if measured := facts.measured_mebibytes * MIB:
+            return Size(measured, SizeSource.MEASURED, measured)
+        sizes = (each.preload.sleep_memory or 0 for each in models)
+        declared = max(sizes, default=facts.declared_mebibytes * MIB)
+        if declared and declared >= least:
+            return Size(declared, SizeSource.DECLARED, least or declared)
+        if most:
+            return Size(most, SizeSource.BOUNDED, least)
+        revision = self._revisions.get(config)
+        limit = memory_limit(revision.template) if revision and revision.template else math.inf
+        if limit < math.inf:
+            return Size(int(limit) // self._configs[config].max_instances, SizeSource.LIMIT)
+        return Size(0, SizeSource.UNKNOWN)
+
+    def held_by(self, launcher: Launcher) -> int:
+        """Returns the memory of the launcher's instances. Unknown contents count as one."""
+        config = launcher.key.config_ref
+        if (revision := self._revisions.get(config)) and not revision.options.is_steered:
+            return 0  # It keeps no inventory, so a restart would change the answer.
+        digests = [each.digest for each in self._inventory.instances(launcher)]
+        if launcher.models is Models.SOME and launcher.uid not in self._inventory.contents:
+            digests = [""]
+        return sum(self.size(config, digest).amount for digest in digests)
+
+    def starts_an_hour(self, model: Ref, now: float) -> float:
+        usage = self._history.usage.get(model)
+        return usage.rate(now) if usage else 0.0
+
+    def value(self, model: ServerConfig, now: float) -> float:
+        """Returns the seconds of waiting that the model's first sleeper saves in an hour."""
+        facts = self._history.facts.get((model.config_ref, model.digest), NO_FACTS)
+        saved = max((facts.load_seconds or DEFAULT_LOAD_SECONDS) - WAKE_SECONDS, 1.0)
+        return (self.starts_an_hour(model.ref, now) + _STARTS_AN_HOUR_OF_ANY_MODEL) * saved
