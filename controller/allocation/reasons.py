@@ -14,7 +14,11 @@ class DeleteReason(Enum):
     ORPHANED = "admission stripped its identity"
     UNSTAGED = "no longer staged"
     GAVE_WAY = "gave way to another launcher"
-    STRAY_INSTANCE = "a preloader left an instance in it"
+    LOAD_ENDED = "its preload ended without a sleeper"
+    GPU_FULL = "its GPU had too many sleepers"
+    NODE_FULL = "the node's instances took too much memory"
+    MODEL_DELETED = "its model no longer exists"
+    SLEEPER_DIED = "its instance died"
     OVER_BUDGET = "over the idle memory budget"
 
 
@@ -36,6 +40,7 @@ class ReasonCode(StrEnum):
     UNSCHEDULED = "Unscheduled"
     STARTING = "Starting"
     STUCK = "Stuck"
+    LOADING = "Loading"
     POLICY_GRACE = "PolicyGrace"
     SUSPECT_GRACE = "SuspectGrace"
     OPTION_INVALID = "OptionInvalid"

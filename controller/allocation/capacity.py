@@ -1,0 +1,238 @@
+"""The arithmetic of memory and GPUs: what a node's limits are, and which launchers must go.
+
+A deletion loses all of a launcher's sleepers, so every rule here picks whole launchers.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+from controller.allocation.fit import memory_of
+from controller.allocation.reasons import DeleteReason
+from controller.model.names import Ref
+from controller.model.quantity import GIB, format_memory
+from controller.model.requests import MEMORY
+from controller.state.node_state import GpuSettings, LauncherState, NodeState
+from controller.state.profiles import SizeSource
+from controller.state.roles import Role
+
+# Measured on an H100: what a sleeper keeps of its GPU, and what an awake instance takes beyond the
+# share that --gpu-memory-utilization gives it.
+_GPU_MEMORY_OF_A_SLEEPER = 19 * GIB // 10
+_GPU_MEMORY_BEYOND_THE_SHARE = 13 * GIB // 10
+_MEMORY_MARGIN_PERCENT = 10
+
+
+class Tier(IntEnum):
+    """The order in which sleepers are trimmed, the lowest first. Within a tier, value decides."""
+
+    OTHER = auto()
+    """A sleeper that is no spare, or a spare of `auto` outside a staging."""
+    STAGED_AUTO = auto()
+    AUTO = auto()
+    STAGED_DECLARED = auto()
+    DECLARED = auto()
+
+
+class Worth(NamedTuple):
+    tier: Tier = Tier.OTHER
+    value: float = 0.0
+    """The seconds of waiting that a launcher's sleepers save in an hour."""
+
+
+Worths = Mapping[str, Worth]
+"""By the launcher's UID. One that is absent is worth nothing."""
+NO_WORTH = Worth()
+
+
+def sleepers_per_gpu(settings: GpuSettings) -> int:
+    """Returns how many sleepers leave room on a GPU for the most demanding model to start."""
+    if settings.most_sleepers is not None:
+        return settings.most_sleepers
+    left = settings.memory * (1 - settings.utilization) - _GPU_MEMORY_BEYOND_THE_SHARE
+    return max(math.floor(left / _GPU_MEMORY_OF_A_SLEEPER), 0)
+
+
+def why_no_sleeper_fits(settings: GpuSettings) -> str:
+    """Returns nothing if a GPU has room for a sleeper."""
+    if sleepers_per_gpu(settings):
+        return ""
+    needed = _GPU_MEMORY_OF_A_SLEEPER + _GPU_MEMORY_BEYOND_THE_SHARE
+    advice = max(math.floor(100 * (1 - needed / settings.memory)), 0) / 100
+    return (
+        f"a GPU of {format_memory(settings.memory)} has no room for a sleeper beside a model with "
+        f"--gpu-memory-utilization {settings.utilization:g}; give every model {advice:g} or less"
+    )
+
+
+def memory_limit_of(state: NodeState) -> int | None:
+    """Returns how much host memory the node's instances may take, if the node says what it has."""
+    if (allocatable := state.node.allocatable.get(MEMORY)) is None:
+        return None
+    return max(allocatable - _margin(state) - state.requested.get(MEMORY, 0), 0)
+
+
+def idle_memory(launcher: LauncherState) -> int:
+    """Returns what an idle launcher counts for in the idle memory budget."""
+    return max(memory_of(launcher.pod.requests), launcher.memory)
+
+
+def sleepers_by_gpu(launchers: Iterable[LauncherState]) -> Counter[str]:
+    return Counter(gpu for each in launchers for x in each.instances if x.asleep for gpu in x.gpus)
+
+
+def staying(state: NodeState) -> list[LauncherState]:
+    """Returns the launchers that hold anything, and are not on their way out."""
+    return [x for x in state.launchers if (x.instances or x.memory) and x.role is not Role.ENDING]
+
+
+def crowded_gpus(state: NodeState, launchers: Collection[LauncherState]) -> dict[str, int]:
+    """Returns the GPUs that these launchers' sleepers take past the limit, and by how many."""
+    if not state.gpu_settings:
+        return {}
+    most = max(min(map(sleepers_per_gpu, state.gpu_settings.values())), 1)
+    return {gpu: count - most for gpu, count in sleepers_by_gpu(launchers).items() if count > most}
+
+
+def excess_memory(state: NodeState, launchers: Collection[LauncherState]) -> int:
+    """Returns by how much these launchers' instances pass the node's limit.
+
+    A load may use the margin until it has succeeded, so that one that fails costs no sleeper.
+    """
+    if (limit := memory_limit_of(state)) is None:
+        return 0
+    loading = sum(each.memory for each in launchers if each.role is Role.LOADING)
+    return max(sum(each.memory for each in launchers) - min(loading, _margin(state)) - limit, 0)
+
+
+def awaits_a_size(launchers: Iterable[LauncherState], asked: Container[tuple[Ref, str]]) -> bool:
+    """Whether the metrics API is yet to be asked about a sleeper whose size is only a guess.
+
+    `asked` has the config and digest of each model that it has been asked about.
+    """
+    return any(
+        instance.size.source is SizeSource.LIMIT
+        and (launcher.pod.key.config_ref, instance.digest) not in asked
+        for launcher in launchers
+        for instance in launcher.instances
+    )
+
+
+def measurable(state: NodeState) -> list[LauncherState]:
+    """Returns the launchers whose memory is that of one sleeper, of a model not yet measured."""
+    return [
+        each
+        for each in state.launchers
+        if each.may_go and each.is_known and each.pod.ready and len(each.instances) == 1
+        if each.instances[0].digest and each.instances[0].size.source is not SizeSource.MEASURED
+    ]
+
+
+def is_over_a_limit(state: NodeState) -> bool:
+    launchers = staying(state)
+    return bool(crowded_gpus(state, launchers) or excess_memory(state, launchers))
+
+
+def trim(
+    state: NodeState, launchers: Sequence[LauncherState], worths: Worths, *, by_memory: bool = True
+) -> dict[LauncherState, DeleteReason]:
+    """Returns the idle launchers to delete, so that the rest of `launchers` fit the limits.
+
+    Only a namespace that has more than its even share loses any.
+    """
+    kept, victims = list(launchers), dict[LauncherState, DeleteReason]()
+    for gpu in sorted(crowded_gpus(state, kept)):
+        while gpu in crowded_gpus(state, kept) and (
+            victim := _gpu_victim(state, gpu, kept, worths)
+        ):
+            kept.remove(victim)
+            victims[victim] = DeleteReason.GPU_FULL
+    while (
+        by_memory and excess_memory(state, kept) and (victim := _memory_victim(state, kept, worths))
+    ):
+        kept.remove(victim)
+        victims[victim] = DeleteReason.NODE_FULL
+
+    def excess(among: list[LauncherState]) -> tuple[dict[str, int], int]:
+        return crowded_gpus(state, among), excess_memory(state, among) if by_memory else 0
+
+    # A later victim may have made an earlier one needless.
+    for victim in sorted(victims, key=lambda x: worths.get(x.pod.uid, NO_WORTH), reverse=True):
+        if excess([*kept, victim]) == excess(kept):
+            kept.append(victim)
+            del victims[victim]
+    return victims
+
+
+def is_within_even_share(
+    state: NodeState, launchers: Collection[LauncherState], namespace: str, gpus: Iterable[str]
+) -> bool:
+    """Whether the namespace has no more than its even share of the memory, and of these GPUs."""
+    on_gpus = (_shares_of_gpu(state, gpu, launchers) for gpu in gpus)
+    return all(
+        each.get(namespace, 0) <= 1 for each in (_shares_of_memory(state, launchers), *on_gpus)
+    )
+
+
+def _gpu_victim(
+    state: NodeState, gpu: str, launchers: list[LauncherState], worths: Worths
+) -> LauncherState | None:
+    shares = _shares_of_gpu(state, gpu, launchers)
+    there = [x for x in launchers if gpu in sleepers_by_gpu([x])]
+    candidates = [x for x in there if x.may_go and shares.get(x.pod.namespace, 0) > 1]
+    return min(
+        candidates,
+        key=lambda x: (-shares[x.pod.namespace], worths.get(x.pod.uid, NO_WORTH), _age(x)),
+        default=None,
+    )
+
+
+def _memory_victim(
+    state: NodeState, launchers: list[LauncherState], worths: Worths
+) -> LauncherState | None:
+    shares = _shares_of_memory(state, launchers)
+
+    def order(launcher: LauncherState) -> tuple[object, ...]:
+        tier, value = worths.get(launcher.pod.uid, NO_WORTH)
+        return -shares[launcher.pod.namespace], tier, value / launcher.memory, _age(launcher)
+
+    candidates = (x for x in launchers if x.may_go and x.memory and shares[x.pod.namespace] > 1)
+    return min(candidates, key=order, default=None)
+
+
+def _shares_of_gpu(
+    state: NodeState, gpu: str, launchers: Iterable[LauncherState]
+) -> dict[str, float]:
+    """Returns what each namespace has of the GPU, as a multiple of its even share.
+
+    The share follows from the namespace's own limit, so no other's options can shrink it.
+    """
+    counts: Counter[str] = Counter()
+    for each in launchers:
+        counts[each.pod.namespace] += sleepers_by_gpu([each])[gpu]
+    return {
+        namespace: counts[namespace] * len(state.gpu_settings) / max(sleepers_per_gpu(settings), 1)
+        for namespace, settings in state.gpu_settings.items()
+    }
+
+
+def _shares_of_memory(state: NodeState, launchers: Iterable[LauncherState]) -> dict[str, float]:
+    """Returns what each namespace has of the node's memory, as a multiple of its even share."""
+    used: Counter[str] = Counter()
+    for each in launchers:
+        used[each.pod.namespace] += each.memory
+    limit, namespaces = memory_limit_of(state), max(len(state.gpu_settings), 1)
+    if limit is None:
+        return dict.fromkeys(used, 0.0)
+    return {namespace: amount * namespaces / max(limit, 1) for namespace, amount in used.items()}
+
+
+def _age(launcher: LauncherState) -> tuple[int, str]:
+    """Sorts the least recently used launcher first."""
+    return max((each.last_used for each in launcher.instances), default=0), launcher.pod.name
+
+
+def _margin(state: NodeState) -> int:
+    return state.node.allocatable.get(MEMORY, 0) * _MEMORY_MARGIN_PERCENT // 100
