@@ -1,18 +1,22 @@
 """One account of a node's room. Totals, the idle memory budget and giving way all read it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from msgspec import structs
 
 from controller.allocation.fit import closed_because, memory_of, used_by
 from controller.allocation.holds import retention
-from controller.allocation.key_view import KeyView
+from controller.allocation.key_view import KeyState, KeyView, state_fields
 from controller.allocation.reasons import ReasonCode
+from controller.allocation.sleeper_room import NodeRoom
 from controller.model.names import Key
 from controller.model.nodes import Node
 from controller.model.pods import Launcher
 from controller.model.population_policies import DesiredCount
-from controller.model.requests import MEMORY, Requests
+from controller.model.requests import Requests
 from controller.state.cluster import Cluster
+from controller.state.node_state import budget_of
 from controller.state.revisions import DryRunResult, Revision
 
 DesiredOf = Callable[[Key], tuple[DesiredCount, ...]]
@@ -23,10 +27,13 @@ _UNTOUCHABLE = (ReasonCode.POLICY_INVALID, ReasonCode.OPTION_INVALID)
 class Claim:
     """What one key has and wants on its node. Each list has the most valuable launcher first."""
 
-    def __init__(self, view: KeyView, staging: Revision | None, now: float) -> None:
+    def __init__(
+        self, view: KeyView, staging: Revision | None, held: Mapping[str, int], now: float
+    ) -> None:
+        """`held` is the memory of each launcher's instances, by UID."""
         state, revision = view.state, view.state.revision
         assert state.node
-        self.view, self.key = view, state.key
+        self.view, self.key, self._held = view, state.key, held
         self.requests: Requests = revision.dry_run.requests if revision else ()
         """Of a new launcher."""
         self.size = memory_of(self.requests)
@@ -60,6 +67,10 @@ class Claim:
         self.staged = view.ranked(each for each in view.staged if each.live)
         self.staging = staging if staging and staging.template and has_template else None
 
+    def memory(self, launchers: Iterable[Launcher]) -> int:
+        """Returns what idle launchers count for: each its request, or what it holds if more."""
+        return sum(max(memory_of(x.requests), self._held.get(x.uid, 0)) for x in launchers)
+
     def reserved(self, most_idle: int | None) -> Counter[str]:
         """Returns what its launchers take of the node, now or once they all exist."""
         view, idle = self.view, self.wanted if self.can_grow else len(self.current)
@@ -74,23 +85,22 @@ class Claim:
 class NodeAccount:
     """Every launcher on a node, of every config, namespace and template."""
 
-    def __init__(self, cluster: Cluster, node: Node, desired_of: DesiredOf, now: float) -> None:
+    def __init__(
+        self, cluster: Cluster, node: Node, desired_of: DesiredOf, room: NodeRoom, now: float
+    ) -> None:
+        """The launchers that `room` trims are left out."""
         self.node, self.budget = node, budget_of(cluster, node)
         self.claims: dict[Key, Claim] = {}
         for key in sorted(cluster.keys_on(node.name)):
-            desired = desired_of(key)
+            desired, for_preloading = desired_of(key), room.demands.get(key, 0)
             is_occupied = cluster.launchers(key) or cluster.occupancy.demand(key).requesters
-            if is_occupied or any(each.count or each.spare for each in desired):
-                view = KeyView.of(cluster, key, desired)
-                self.claims[key] = Claim(view, cluster.templates.staging_of(key.config_ref), now)
+            if is_occupied or for_preloading or any(each.count or each.spare for each in desired):
+                state = KeyState(*state_fields(cluster, key, desired, for_preloading))
+                staying = tuple(each for each in state.launchers if each not in room.trims)
+                values = state.values if room.values is None else room.values
+                view = KeyView(structs.replace(state, launchers=staying, values=values))
+                staging = cluster.templates.staging_of(key.config_ref)
+                self.claims[key] = Claim(view, staging, room.held, now)
 
     def launchers(self) -> Iterator[Launcher]:
         return (each for claim in self.claims.values() for each in claim.view.state.launchers)
-
-
-def budget_of(cluster: Cluster, node: Node) -> int | None:
-    """Returns the node's budget for the memory of idle launchers, if it has one."""
-    amount = node.memory_budget or cluster.options.idle_memory_budget
-    if amount is None or (amount.percent and MEMORY not in node.allocatable):
-        return None
-    return amount.of(node.allocatable.get(MEMORY, 0))

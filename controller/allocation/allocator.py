@@ -5,7 +5,7 @@ from itertools import islice
 
 from msgspec import structs
 
-from controller.allocation.account import NodeAccount, budget_of
+from controller.allocation.account import NodeAccount
 from controller.allocation.device_offers import DeviceOffers
 from controller.allocation.fit import memory_of
 from controller.allocation.giving_way import GivingWay, Guess, NodePods, make_room
@@ -13,14 +13,13 @@ from controller.allocation.memory_budget import Division, divide
 from controller.allocation.quota import QuotaVictims
 from controller.allocation.reasons import DeleteReason
 from controller.allocation.shares import Shares
-from controller.allocation.spares.carrying import Carrying
-from controller.allocation.spares.dispatcher import Dispatcher
-from controller.allocation.spares.stock import Stock
+from controller.allocation.sleeper_room import SleeperRoom
 from controller.allocation.takeover import grace_surplus
-from controller.allocation.targets import NO_TARGET, Target, targets_of
+from controller.allocation.targets import NO_TARGET, Target, targets_of, with_trims
 from controller.model.names import Key
 from controller.state.cluster import Cluster
 from controller.state.counting import put
+from controller.state.node_state import budget_of
 from controller.state.timers import Timers
 
 # Each is some milliseconds of work.
@@ -30,12 +29,10 @@ _UNITS_PER_STEP = 100
 
 class Allocator:
     def __init__(self, cluster: Cluster) -> None:
-        self.shares = Shares(cluster)
+        self.sleepers = SleeperRoom(cluster)
+        self.shares = Shares(cluster, self.sleepers)
         self.devices = DeviceOffers(cluster)
         self.quota = QuotaVictims(cluster)
-        self.stock = Stock(cluster)
-        self.carrying = Carrying(cluster, self.stock)
-        self.dispatcher = Dispatcher(cluster, self.stock, self.carrying)
         self.lists_wanted: dict[str, bool] = {}
         """The nodes whose Pods must be listed, each with whether a requester waits for that."""
         self._cluster = cluster
@@ -51,12 +48,12 @@ class Allocator:
 
     @property
     def wake_at(self) -> float | None:
-        moments = self._timers.first(), self.stock.timers.first()
+        moments = self._timers.first(), self.sleepers.index.windows.first()
         return min((at for at in moments if at is not None), default=None)
 
     @property
     def has_work(self) -> bool:
-        for_spares = self.stock.has_work or self.carrying.to_revisit
+        for_spares = self.sleepers.has_work
         return bool(self._dirty or self._policies_changed or not self._is_balanced or for_spares)
 
     @property
@@ -71,7 +68,7 @@ class Allocator:
     def touch_policies(self) -> None:
         """For a change of any policy, config or dry run."""
         self._policies_changed = True
-        self.stock.touch(self._cluster.inventory.server_configs)
+        self.sleepers.index.touch(self._cluster.inventory.server_configs)
 
     def take_up(self, served: str, *, gives_grace: bool) -> None:
         self.touch_nodes(self._cluster.types.nodes)
@@ -99,8 +96,7 @@ class Allocator:
     def step(self, now: float, synced: Callable[[str], bool]) -> set[Key]:
         """Does a slice of the work that is due. Returns the keys to plan again."""
         self.touch_nodes(node for node, _ in self._timers.due(now))
-        self.touch_nodes(self.stock.step(now) | self.carrying.to_revisit)
-        self.carrying.to_revisit = set()
+        self.touch_nodes(self.sleepers.nodes_to_refresh(now))
         if self._policies_changed:
             self._policies_changed, self._balancing, self._is_balanced = False, None, False
             self.touch_nodes(self.shares.refresh(synced))
@@ -123,25 +119,25 @@ class Allocator:
 
     def refresh(self, name: str, now: float) -> set[Key]:
         """Brings one node up to date, if it has changed. Returns the keys to plan again."""
+        if self.sleepers.has_work:
+            self.touch_nodes(self.sleepers.nodes_to_refresh(now))
         if self._balancing or (has_changed := self._dirty.pop(name, None)) is None:
             return set()
         cluster, shares, node = self._cluster, self.shares, self._cluster.types.nodes.get(name)
         moments = shares.observe(name, now, has_changed=has_changed) if shares.totals else []
         self._is_balanced &= not shares.totals
+        room = self.sleepers.refresh(name, now)
+        moments += room.wake_at
         if self._new_to:
             self._grace_surplus(name, now)
         if cluster.options.steer_devices:
             self.devices.update(name)
-        self.stock.update(name)
-        carried, retries_at = self.carrying.update(name, now)
-        moments += retries_at
-
         account, division, suspect_until, targets = None, None, None, {}
         contested = cluster.occupancy.has_unschedulable(name)
         if node and (contested or shares.totals or budget_of(cluster, node) is not None):
             # A share that the budget cuts changes the account.
             while account is None or shares.note_room(name, account, division):
-                account = NodeAccount(cluster, node, shares.desired, now)
+                account = NodeAccount(cluster, node, shares.desired, room, now)
                 division, suspect_until = self._divide(account, now)
             giving_way = self._make_room(account, division, now) if contested else GivingWay()
             across = cluster.options.reclaim_across_namespaces
@@ -153,6 +149,7 @@ class Allocator:
         else:
             giving_way = GivingWay()
             shares.note_room(name, None, None)
+        with_trims(targets, room.trims)
         if division is None:
             cluster.history.set_suspect_budget(name, None)
         put(self.lists_wanted, name, giving_way.for_requester if giving_way.needs_list else None)
@@ -164,7 +161,7 @@ class Allocator:
             self._timers.cancel(name)
         before = self._targets.get(name, {})
         put(self._targets, name, targets or None)
-        return carried | {x for x in (*before, *targets) if before.get(x) != targets.get(x)}
+        return {x for x in (*before, *targets) if before.get(x) != targets.get(x)} | room.moved
 
     def _divide(self, account: NodeAccount, now: float) -> tuple[Division | None, float | None]:
         """Also returns until when the budget is suspect, if it is."""
@@ -200,4 +197,5 @@ class Allocator:
                 put(self._new_to, served, nodes or None)
                 for key in self._cluster.occupancy.keys_on(node):
                     if served in ("", key.namespace):
-                        grace_surplus(self._cluster, key, self.shares.desired, now)
+                        for_preloading = self.sleepers.pools.demand(key).launchers
+                        grace_surplus(self._cluster, key, self.shares.desired, for_preloading, now)

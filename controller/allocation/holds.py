@@ -50,11 +50,11 @@ class Retention(NamedTuple):
 
 def retention(view: KeyView, now: float, granted: int | None = None) -> Retention:
     """`granted` is how many launchers the memory budget allows, if fewer than are asked for."""
-    places = max(view.asked - len(view.bound), 0)
+    places = max(view.asked - view.occupied, 0)
     ranked = view.ranked(view.current) if len(view.current) > 1 else view.current
-    twins = view.asked - len(view.bound_current) if len(ranked) > places else 0
+    twins = view.asked - view.hidden - len(view.bound_current) if len(ranked) > places else 0
     spare = [
-        (each, _TWIN if rank < twins else _surplus_hold(view, each, len(view.bound) + rank, now))
+        (each, _TWIN if rank < twins else _surplus_hold(view, each, view.occupied + rank, now))
         for rank, each in enumerate(ranked[places:], start=places)
     ]
     if not view.old:
@@ -77,6 +77,7 @@ def _old_holds(
     places = max(view.asked - len(view.bound), 0) + len(view.bound_current)
     ready = [
         *(x for x in view.current if x.ready),
+        *view.loading[: view.hidden],
         *filter(view.has_been_ready, view.bound_current),
     ]
     replaced_at = sorted(each.ready_since or each.created for each in ready)[:places]
@@ -99,7 +100,9 @@ def _old_holds(
                 hold = _window_hold(view, launcher, replaced_at[places - 1 - rank], now)
             else:
                 hold = _surplus_hold(view, launcher, old_bound + rank, now)
-                if hold is None and rank_in_template < places:
+                # A pool that grows for its sleepers asks for no replacement of an old one.
+                had_a_place = view.state.for_preloading and launcher.models is Models.SOME
+                if hold is None and (rank_in_template < places or had_a_place):
                     # A later template, which is old by now too, replaced it.
                     hold = _window_hold(view, launcher, newer_ready_at, now)
             held.append((launcher, hold))

@@ -1,13 +1,11 @@
-"""The one place where launchers are classified. Allocation and planning both read it."""
+"""A key's launchers by their role, and how many it asks for. Allocation and planning read it."""
 
 from collections.abc import Container, Iterable, Mapping
-from enum import IntEnum, auto
 from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
 
-from controller.launcher.hashing import config_hash
 from controller.model.configs import NO_OPTIONS
 from controller.model.names import Key
 from controller.model.nodes import Node
@@ -18,20 +16,9 @@ from controller.state.graces import Grace
 from controller.state.history import FormerTemplate, StagedHash
 from controller.state.occupancy import NO_DEMAND, Demand
 from controller.state.revisions import Revision
+from controller.state.roles import current_hash, role_of
 
 _NEXT_CONFIG = Revision(None, error="it holds another config's next template; name that one")
-
-
-class Role(IntEnum):
-    BOUND = auto()
-    CURRENT = auto()
-    """Idle, and the binder would take it."""
-    OLD = auto()
-    STAGED = auto()
-    """Finished ones too, which are kept to show why staging halted."""
-    FINISHED = auto()
-    ENDING = auto()
-    """Terminating, or finished while it is bound."""
 
 
 class KeyState(Struct, frozen=True):
@@ -51,11 +38,15 @@ class KeyState(Struct, frozen=True):
     staged_hashes: Mapping[str, StagedHash] | None = None
     former_templates: tuple[FormerTemplate, ...] = ()
     rollout_since: float = 0.0
+    for_preloading: int = 0
+    """How many launchers its sleepers and loads call for, with the bound and some empty ones."""
     template_proven: bool = False
     """Plan as if the replacements of old launchers were Ready. Previews set it."""
 
 
-def state_fields(cluster: Cluster, key: Key, desired: tuple[DesiredCount, ...]) -> tuple[Any, ...]:
+def state_fields(
+    cluster: Cluster, key: Key, desired: tuple[DesiredCount, ...], for_preloading: int = 0
+) -> tuple[Any, ...]:
     """Returns the first fields of a KeyState, or of a struct that extends it."""
     config, history = key.config_ref, cluster.history
     revision, demand = cluster.revisions.get(config), cluster.occupancy.demand(key)
@@ -74,30 +65,8 @@ def state_fields(cluster: Cluster, key: Key, desired: tuple[DesiredCount, ...]) 
         history.staged.get(config),
         history.former_templates.get(config, ()),
         rollout.since if rollout else 0.0,
+        for_preloading,
     )
-
-
-def current_hash(revision: Revision | None, node: str) -> str | None:
-    """Returns the hash that the binder looks for on the node."""
-    return config_hash(revision.template.hash, node) if revision and revision.template else None
-
-
-def role_of(launcher: Launcher, current: str | None, staged_hashes: Container[str]) -> Role:
-    if launcher.terminating or (launcher.requester and launcher.finished):
-        return Role.ENDING
-    if launcher.requester:
-        return Role.BOUND
-    if launcher.template_hash in staged_hashes:
-        return Role.STAGED
-    if launcher.finished:
-        return Role.FINISHED
-    return Role.CURRENT if launcher.config_hash == current else Role.OLD
-
-
-def role_in(cluster: Cluster, launcher: Launcher) -> Role:
-    config = launcher.key.config_ref
-    current = current_hash(cluster.revisions.get(config), launcher.node)
-    return role_of(launcher, current, cluster.history.staged.get(config, ()))
 
 
 class KeyView:
@@ -114,18 +83,42 @@ class KeyView:
         self.staged: list[Launcher] = []
         self.finished: list[Launcher] = []
         self.ending: list[Launcher] = []
-        by_role = (self.bound, self.current, self.old, self.staged, self.finished, self.ending)
+        self.loading: list[Launcher] = []
+        by_role = (
+            self.bound,
+            self.current,
+            self.old,
+            self.staged,
+            self.finished,
+            self.ending,
+            self.loading,
+        )
         for launcher in state.launchers:
             role = role_of(launcher, self.current_hash, state.staged_hashes or ())
             by_role[role - 1].append(launcher)
 
-        usable_node = state.node is not None and not state.node.draining
-        self.asked = wanted_by(state.desired, state.demand.requesters) if usable_node else 0
         self.in_demand = max(state.demand.requesters, len(self.bound))
+        self.hidden = 0
+        """How many launchers of the current template are being loaded."""
+        if self.loading and revision:
+            self.hidden = sum(each.template_hash == revision.hash for each in self.loading)
+        self.asked = self.asked_by_policy = 0
+        if state.node is not None and not state.node.draining:
+            self.asked_by_policy = wanted_by(state.desired, state.demand.requesters)
+            # The binder cannot use a hidden launcher, so each requester needs one besides.
+            needed = state.demand.requesters + self.hidden
+            self.asked = max(self.asked_by_policy, state.for_preloading, needed)
 
     @classmethod
-    def of(cls, cluster: Cluster, key: Key, desired: tuple[DesiredCount, ...]) -> "KeyView":
-        return cls(KeyState(*state_fields(cluster, key, desired)))
+    def of(
+        cls, cluster: Cluster, key: Key, desired: tuple[DesiredCount, ...], for_preloading: int = 0
+    ) -> "KeyView":
+        return cls(KeyState(*state_fields(cluster, key, desired, for_preloading)))
+
+    @property
+    def occupied(self) -> int:
+        """How many of its launchers are bound or being loaded, and so are not idle."""
+        return len(self.bound) + self.hidden
 
     @property
     def bound_current(self) -> list[Launcher]:

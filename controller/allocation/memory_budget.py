@@ -47,7 +47,9 @@ class _Share:
 
     def bytes_at(self, current: int, old: int) -> int:
         new = max(current - len(self.placed), 0) * self.claim.size
-        return max(_memory(self.placed[:current]) + new, _memory(self.claim.old[:old]))
+        return max(
+            self.claim.memory(self.placed[:current]) + new, self.claim.memory(self.claim.old[:old])
+        )
 
     @property
     def bytes(self) -> int:
@@ -75,7 +77,7 @@ def divide(account: NodeAccount, *, frozen: bool) -> Division:
     assert account.budget is not None
     budget, claims = account.budget, account.claims.values()
     if (asked := sum(map(_most_bytes, claims))) <= budget:
-        extra = sum(_memory(claim.replaced) + _staged_bytes(claim) for claim in claims)
+        extra = sum(claim.memory(claim.replaced) + _staged_bytes(claim) for claim in claims)
         if asked + extra <= budget:
             return Division(free=budget - asked)
     shares = [_Share(claim, frozen=frozen) for claim in claims]
@@ -171,7 +173,7 @@ def _settle(shares: list[_Share], budget: int) -> Division:
     def staying(share: _Share, launchers: Iterable[Launcher]) -> Iterator[Launcher]:
         nonlocal left
         for launcher in launchers:
-            size = memory_of(launcher.requests) if _is_placed(launcher) else 0
+            size = share.claim.memory([launcher]) if _is_placed(launcher) else 0
             if share.frozen or size <= left:
                 left -= size
                 yield launcher
@@ -189,7 +191,7 @@ def _settle(shares: list[_Share], budget: int) -> Division:
 
     # Staged launchers get what is left, as they never displace a current one.
     kept_staged = {share: list(staying(share, share.claim.staged)) for share in shares}
-    unused = division.free - sum(map(_memory, kept_staged.values()))
+    unused = division.free - sum(x.claim.memory(kept) for x, kept in kept_staged.items())
     for share in shares:
         claim, staged = share.claim, None
         if claim.staging and (size := memory_of(claim.staging.dry_run.requests)):
@@ -207,12 +209,12 @@ def _settle(shares: list[_Share], budget: int) -> Division:
 
 def _most_bytes(claim: Claim) -> int:
     new = claim.wanted - len(claim.current) if claim.can_grow else 0
-    return max(_memory(claim.current) + new * claim.size, _memory(claim.old))
+    return max(claim.memory(claim.current) + new * claim.size, claim.memory(claim.old))
 
 
 def _staged_bytes(claim: Claim) -> int:
     size = memory_of(claim.staging.dry_run.requests) if claim.staging else 0
-    return _memory(claim.staged) + max(claim.view.asked - len(claim.staged), 0) * size
+    return claim.memory(claim.staged) + max(claim.view.asked - len(claim.staged), 0) * size
 
 
 def _by_namespace(shares: list[_Share]) -> Counter[str]:
@@ -224,10 +226,6 @@ def _by_namespace(shares: list[_Share]) -> Counter[str]:
 
 def _total(shares: list[_Share]) -> int:
     return sum(share.bytes for share in shares)
-
-
-def _memory(launchers: Iterable[Launcher]) -> int:
-    return sum(memory_of(each.requests) for each in launchers)
 
 
 def _is_placed(launcher: Launcher) -> bool:

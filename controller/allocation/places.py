@@ -55,6 +55,8 @@ def units_of(view: KeyView, stuck_after: float, now: float) -> tuple[list[Unit],
 
     def unit(launcher: Launcher) -> Unit:
         value = view.worth(launcher)[1]
+        if launcher.preloader:
+            return Unit(Tier.LAST_COPY, LAST_COPY, launcher.created)
         if view.has_been_ready(launcher):
             tier = Tier.LAST_COPY if value >= LAST_COPY else Tier.SLEEPER
             return Unit(
@@ -70,7 +72,7 @@ def units_of(view: KeyView, stuck_after: float, now: float) -> tuple[list[Unit],
         return Unit(Tier.BOOTING, 0.0, launcher.created)
 
     by_template: dict[str, list[Unit]] = {}
-    for launcher in (*view.current, *filter(view.has_been_ready, view.old)):
+    for launcher in (*view.current, *view.loading, *filter(view.has_been_ready, view.old)):
         by_template.setdefault(launcher.template_hash, []).append(unit(launcher))
     # In a rollout, an old launcher and its replacement take one unit.
     ranked = (sorted(units, reverse=True) for units in by_template.values())

@@ -11,6 +11,7 @@ from controller.allocation.fit import closed_because, memory_of
 from controller.allocation.key_view import KeyView
 from controller.allocation.memory_budget import Division, divide
 from controller.allocation.places import Room, units_of
+from controller.allocation.sleeper_room import SleeperRoom
 from controller.allocation.spread import Place, Spread, Tier, Unit
 from controller.model.names import Key, Ref
 from controller.model.population_policies import DesiredCount, Rule, wanted_by
@@ -42,11 +43,11 @@ class _Total:
 
 
 class Shares:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, sleepers: SleeperRoom) -> None:
         self.totals: dict[TotalRef, _Total] = {}
         self.moved: set[Key] = set()
         """The keys whose share has changed, until the allocator takes them."""
-        self._cluster, self._history = cluster, cluster.history
+        self._cluster, self._history, self._sleepers = cluster, cluster.history, sleepers
         self._policies: set[Ref] = set()
         self._rooms: dict[str, Room] = {}
 
@@ -200,7 +201,7 @@ class Shares:
             more = (DesiredCount("", share + 1),) if other == key else ()
             return (*self.desired(other), *more)
 
-        account = NodeAccount(self._cluster, known, desired_of, now)
+        account = NodeAccount(self._cluster, known, desired_of, self._sleepers.room(node), now)
         if account.budget is None or key not in account.claims:
             return False
         grant = divide(account, frozen=known.bad_memory_budget).grants.get(key)

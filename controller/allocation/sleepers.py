@@ -3,13 +3,13 @@
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-from controller.allocation.key_view import Role, role_in
 from controller.model import names
 from controller.model.instances import Instance
 from controller.model.names import Key, Ref
 from controller.model.pods import Launcher
 from controller.state.cluster import Cluster
-from controller.state.gpus import FreeGpus, HandOut
+from controller.state.gpus import GpuAssignment
+from controller.state.roles import Role, role_in
 
 
 class Sleeper(NamedTuple):
@@ -30,6 +30,8 @@ def out_of_reach(
         return "its launcher is bound"
     if not (launcher.live and launcher.ready):
         return "its launcher is not Ready"
+    if launcher.preloader:
+        return "its load is ending"
     if not is_warm(cluster, launcher):
         return "its launcher is not of the current template"
     if not cluster.inventory.models_of(launcher, sleeper):
@@ -54,21 +56,6 @@ def reachable(
     return found
 
 
-def spares_among(sleepers: list[Sleeper], free: FreeGpus) -> list[Sleeper]:
-    """Returns one of a model's sleepers on a node for each start that would be hot there now."""
-    if free.hand_out in (HandOut.UNORDERED, HandOut.UNKNOWN):
-        covered = {x.instance.gpus for x in sleepers if len(x.instance.gpus) == 1}
-        if 0 < free.number <= len(covered):
-            return sleepers[:1]
-    spares: list[Sleeper] = []
-    while spare := next((x for x in sleepers if _is_sure(x.instance.gpus, free)), None):
-        spares.append(spare)
-        free = free.without(gpus := {*spare.instance.gpus})
-        others = (each for each in sleepers if each.launcher is not spare.launcher)
-        sleepers = [each for each in others if gpus.isdisjoint(each.instance.gpus)]
-    return spares
-
-
 def steering_labels(
     cluster: Cluster, key: Key, launchers: Iterable[Launcher]
 ) -> dict[str, set[str]]:
@@ -79,24 +66,24 @@ def steering_labels(
         labels[uid].add(names.WARM)
     if not any(map(inventory.sleepers, warm)):
         return labels
-    free = cluster.gpus.free(key.node, taken := cluster.gpus.taken(key.node))
-    for model, sleepers in reachable(cluster, warm, taken).items():
+    gpus = cluster.gpus.of(key.node)
+    for model, sleepers in reachable(cluster, warm, gpus.taken | gpus.preloading).items():
         for each in sleepers:
             labels[each.launcher.uid].add(names.asleep_label(model.name))
         # Under DRA, the DeviceClass leads to the GPU.
-        if free.hand_out is not HandOut.AIMED and (spares := spares_among(sleepers, free)):
-            labels[spares[0].launcher.uid].add(names.asleep_label(model.name, names.NEXT_PREFIX))
+        is_plugin = gpus.assignment is GpuAssignment.DEVICE_PLUGIN
+        if is_plugin and gpus.hot_starts([each.instance for each in sleepers]):
+            label = names.asleep_label(model.name, names.NEXT_PREFIX)
+            holders = (each.launcher for each in sleepers)
+            # One launcher has it, and keeps it while it can, as each move costs two patches.
+            labels[min(holders, key=lambda x: (label not in x.steering_labels, x.name)).uid].add(
+                label
+            )
     for launcher in warm:
         for instance in (x for x in inventory.sleepers(launcher) or () if x.wake_failed):
             for each_model in inventory.models_of(launcher, instance):
                 labels[launcher.uid].add(names.asleep_label(each_model.name, names.FAILED_PREFIX))
     return labels
-
-
-def _is_sure(gpus: tuple[str, ...], free: FreeGpus) -> bool:
-    if free.hand_out is HandOut.AIMED:
-        return bool(gpus) and {*gpus} <= {*free.known}
-    return bool(gpus) and free.are_next(gpus)
 
 
 def _stands_for_node(cluster: Cluster, key: Key, warm: list[Launcher]) -> str:
@@ -109,7 +96,7 @@ def _stands_for_node(cluster: Cluster, key: Key, warm: list[Launcher]) -> str:
     labelled = [x for x in (*warm, *others) if names.WARM in x.steering_labels]
 
     def last_used(launcher: Launcher) -> tuple[int, str]:
-        """One that is bound again and again would have to hand the label on each time."""
+        """Sorts the least recently used launcher first, so that the `warm` label rarely moves."""
         sleepers = cluster.inventory.sleepers(launcher) or ()
         return max((each.last_used for each in sleepers), default=0), launcher.name
 

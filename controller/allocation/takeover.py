@@ -10,15 +10,17 @@ from controller.state.graces import Grace, GraceKind
 from controller.state.suspects import suspicions
 
 
-def grace_surplus(cluster: Cluster, key: Key, desired_of: DesiredOf, now: float) -> None:
+def grace_surplus(
+    cluster: Cluster, key: Key, desired_of: DesiredOf, for_preloading: int, now: float
+) -> None:
     """Call it before the key's first plan. The graces are as long as if we had seen the change."""
     launchers, desired = cluster.occupancy.launchers(key), desired_of(key)
     if len(launchers) <= wanted_by(desired, cluster.occupancy.demand(key).requesters):
         return
-    view = KeyView.of(cluster, key, desired)
+    view = KeyView.of(cluster, key, desired, for_preloading)
     kept, options = retention(view, now), cluster.options
     warm = [list(filter(view.has_been_ready, each)) for each in (view.current, view.old)]
-    existing = len(view.bound) + max(map(len, warm))
+    existing = view.occupied + max(map(len, warm))
     going = (launcher for launcher, hold in (*kept.spare, *kept.old) if hold is None)
     if existing <= view.asked or not any(map(view.has_been_ready, going)):
         return

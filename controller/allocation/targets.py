@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from controller.allocation.account import Claim, NodeAccount
 from controller.allocation.giving_way import GivingWay
@@ -11,6 +11,7 @@ from controller.allocation.reasons import DeleteReason, ReasonCode
 from controller.launcher.fixed_parts import SIDECAR_MEMORY
 from controller.model.duration import format_time
 from controller.model.names import Key, title
+from controller.model.pods import Launcher
 from controller.model.quantity import format_memory, parse_quantity
 
 _UNPROVEN = (
@@ -67,6 +68,15 @@ def targets_of(
                 limits, budget, own, yields_to, for_requester, for_requester, tuple(warnings)
             )
     return targets
+
+
+def with_trims(targets: dict[Key, Target], trims: Mapping[Launcher, DeleteReason]) -> None:
+    """Adds the launchers that a node's limits trim to their keys' victims."""
+    for launcher, why in trims.items():
+        target = targets.get(launcher.key, NO_TARGET)
+        targets[launcher.key] = structs.replace(
+            target, victims={**target.victims, launcher.uid: why}
+        )
 
 
 def _budget_warnings(

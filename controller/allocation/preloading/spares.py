@@ -1,0 +1,270 @@
+"""Sums up the fleet's spares node by node, and ranks one node's sleepers against those sums."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from controller.allocation.capacity import NO_WORTH, Tier, Worth
+from controller.allocation.fit import is_being_emptied
+from controller.allocation.preloading.desired import DesiredSpares, SpareId, desired_spares
+from controller.model.names import Ref
+from controller.state.cluster import Cluster
+from controller.state.counting import count, index, put
+from controller.state.gpus import GpuAssignment
+from controller.state.node_state import Generation, InstanceState, LauncherState, NodeState
+from controller.state.roles import Role
+from controller.state.timers import Timers
+
+Held = tuple[LauncherState, InstanceState]
+
+
+class Tally(NamedTuple):
+    """What one node, or the fleet, has of one model."""
+
+    available: int = 0
+    """How many starts would be hot now."""
+    held: int = 0
+    """The same, once the preloaders have given their GPUs back."""
+    loading: int = 0
+    """The spares that running loads will add."""
+    sleepers: int = 0
+    covers: int = 0
+    """Nodes with a device plugin that have the model on most of their GPUs."""
+
+    def plus(self, other: "Tally", sign: int = 1) -> "Tally":
+        return Tally(*(a + sign * b for a, b in zip(self, other, strict=True)))
+
+
+NO_TALLY = Tally()
+
+
+class Ranking(NamedTuple):
+    worths: dict[str, Worth]
+    """By the launcher's UID."""
+    auto_memory: int
+    """What the node's spares of `auto` take."""
+
+
+class SpareIndex:
+    def __init__(self, cluster: Cluster) -> None:
+        self.desired: dict[SpareId, DesiredSpares] = {}
+        self.by_config: dict[Ref, set[SpareId]] = {}
+        self.states: dict[str, NodeState] = {}
+        """Of the nodes that have instances or preload, without the launchers that must go."""
+        self.nodes: dict[Ref, dict[str, None]] = {}
+        """By config, its nodes that are not being emptied."""
+        self.gpus: Counter[Ref] = Counter()
+        """By config, on those nodes."""
+        self.free_gpus: Counter[Ref] = Counter()
+        self.begun: dict[SpareId, set[str]] = {}
+        """The nodes with a device plugin where the model has sleepers, and yet no spare."""
+        self.changed: set[SpareId] = set()
+        """Those whose wish or tally has changed, until the queue takes them."""
+        self.changes = 0
+        """Rises with each change that may make room for a load."""
+        self.windows: Timers[Ref, None] = Timers()
+        """When the schedule of each model that has one may open or close."""
+        self._cluster = cluster
+        self._dirty: set[Ref] = set()
+        self._totals: dict[SpareId, Tally] = {}
+        self._tallies: dict[str, dict[SpareId, Tally]] = {}  # by node
+        self._configs: dict[str, tuple[Ref, ...]] = {}  # by node, as `nodes` has them
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._dirty)
+
+    def total(self, spares: SpareId) -> Tally:
+        return self._totals.get(spares, NO_TALLY)
+
+    def is_short(self, desired: DesiredSpares) -> bool:
+        """Whether the model needs another load, beyond those that are running."""
+        total = self.total(desired.id)
+        return total.held + total.loading < desired.wanted
+
+    def touch(self, models: Iterable[Ref]) -> None:
+        self._dirty.update(models)
+
+    def refresh_desired(self, now: float) -> set[str]:
+        """Brings the desired spares up to date. Returns the nodes to count again."""
+        cluster, nodes = self._cluster, set[str]()
+        self.touch(ref for ref, _ in self.windows.due(now))
+        while self._dirty:
+            model = cluster.inventory.server_configs.get(ref := self._dirty.pop())
+            if model and model.preload.schedule:
+                self.windows.set(ref, model.preload.schedule.next_change(now), None)
+            else:
+                self.windows.cancel(ref)
+            found = {x.id: x for x in desired_spares(cluster, model, now)} if model else {}
+            for spares in (SpareId(ref), SpareId(ref, staged=True)):
+                if self.desired.get(spares) != found.get(spares):
+                    nodes.update(self._set_desired(spares, found.get(spares)))
+        return nodes
+
+    def update(self, node: str, state: NodeState | None, configs: Iterable[Ref]) -> None:
+        """Replaces what the node adds to the fleet's sums. `configs` are those that it has."""
+        old, before = self.states.get(node), self._tallies.get(node, {})
+        after = dict(self._tally(state)) if state else {}
+        for spares in before.keys() | after.keys():
+            was, tally = before.get(spares, NO_TALLY), after.get(spares, NO_TALLY)
+            if was != tally:
+                total = self.total(spares).plus(tally).plus(was, -1)
+                put(self._totals, spares, None if total == NO_TALLY else total)
+                self.changed.add(spares)
+                is_plugin = state is not None and state.gpus.assignment is not GpuAssignment.DRA
+                has_begun = is_plugin and tally.sleepers > 0 and not tally.held
+                index(self.begun, spares, node, has_begun)
+        is_open = state and not (state.node.draining or is_being_emptied(state.node))
+        old_configs, new_configs = self._configs.get(node, ()), tuple(configs) if is_open else ()
+        for each, of_each, sign in ((old, old_configs, -1), (state, new_configs, +1)):
+            for config in of_each if each else ():
+                assert each
+                count(self.gpus, config, sign * each.gpus.count)
+                count(self.free_gpus, config, sign * each.gpus.free)
+        for config in {*old_configs} ^ {*new_configs}:
+            nodes = self.nodes.get(config, {})
+            if config in new_configs:
+                nodes[node] = None
+            else:
+                del nodes[node]
+            put(self.nodes, config, nodes or None)
+        put(self._tallies, node, after or None)
+        put(self._configs, node, new_configs or None)
+        put(self.states, node, state)
+        self.changes += 1
+
+    def rank(self, state: NodeState, now: float) -> Ranking:
+        """Works out what each launcher's sleepers are worth, given those on other nodes.
+
+        A model's k-th sleeper has 1/k of its value. Where it takes a sleeper on each of a node's
+        GPUs to make one spare, those sleepers share one k.
+        """
+        worths, auto_memory = dict[str, Worth](), 0
+        is_dra = state.gpus.assignment is GpuAssignment.DRA
+        for spares, instances in _by_spares(state).items():
+            if (model := self._cluster.inventory.server_configs.get(spares.model)) is None:
+                continue
+            own = self._tallies.get(state.node.name, {}).get(spares, NO_TALLY)
+            elsewhere, desired = self.total(spares).plus(own, -1), self.desired.get(spares)
+            usable = usable_sleepers(state, desired, instances) if desired else []
+            lacking = desired.wanted - elsewhere.held if desired else 0
+            covers = not is_dra and _covers(state, instances)
+            is_one_spare = covers or (not is_dra and state.gpus.hot_starts(usable) > 0)
+            value, seen = self._cluster.profiles.value(model, now), set[tuple[str, ...]]()
+            for launcher, instance in sorted(instances, key=lambda x: _best_first(state, x)):
+                if not instance.asleep or instance.wake_failed or instance.gpus in seen:
+                    continue
+                seen.add(instance.gpus)
+                is_free = is_dra and state.gpus.is_surely_free(instance)
+                tier = Tier.DECLARED if model.preload.errors else Tier.OTHER
+                if desired and lacking > 0 and instance in usable and (is_free or is_one_spare):
+                    tier = self._tier(desired)
+                    lacking -= is_free
+                    if not (desired.declared or desired.staged or covers):
+                        auto_memory += instance.size.amount
+                k = elsewhere.covers + 1 if covers else elsewhere.sleepers + len(seen)
+                before = worths.get(launcher.pod.uid, NO_WORTH)
+                worths[launcher.pod.uid] = Worth(max(tier, before.tier), before.value + value / k)
+            if desired and not (desired.declared or desired.staged):
+                # A cover counts whole, so that one that has begun can be completed.
+                loads = sum(launcher.role is Role.LOADING for launcher, _ in instances)
+                auto_memory += (state.gpus.count if covers else loads) * desired.profile.size.amount
+        return Ranking(worths, auto_memory)
+
+    def _tier(self, desired: DesiredSpares) -> Tier:
+        if desired.declared:
+            return Tier.STAGED_DECLARED if desired.staged else Tier.DECLARED
+        if desired.staged:
+            return Tier.STAGED_AUTO
+        return Tier.AUTO if SpareId(desired.model.ref, staged=True) in self.desired else Tier.OTHER
+
+    def _set_desired(self, spares: SpareId, desired: DesiredSpares | None) -> Iterator[str]:
+        """Returns the nodes whose tallies depend on the change."""
+        inventory = self._cluster.inventory
+        for each, present in ((self.desired.get(spares), False), (desired, True)):
+            if each:
+                index(self.by_config, each.model.config_ref, spares, present)
+                holders = inventory.holders(each.model.namespace, each.model.digest)
+                yield from (inventory.contents[uid].key.node for uid in holders)
+        put(self.desired, spares, desired)
+        self.changed.add(spares)
+        self.changes += 1
+
+    def _tally(self, state: NodeState) -> Iterator[tuple[SpareId, Tally]]:
+        gpus, loading = state.gpus, self._loading(state)
+        is_dra, by_spares = gpus.assignment is GpuAssignment.DRA, _by_spares(state)
+        unheld = gpus.free - sum(pod.job.gpus for pod in state.preloaders if pod.is_active)
+        for spares in by_spares.keys() | loading.keys():
+            desired, instances = self.desired.get(spares), by_spares.get(spares, [])
+            usable = usable_sleepers(state, desired, instances) if desired else []
+            held = available = gpus.hot_starts(usable) if usable else 0
+            if held and state.preloaders:
+                clear = [each for each in usable if gpus.preloading.isdisjoint(each.gpus)]
+                needs = len(usable[0].gpus)
+                available = gpus.hot_starts(clear) if is_dra else min(held, max(unheld, 0) // needs)
+            sleepers = len({each.gpus for _, each in instances if each.asleep})
+            covers = not is_dra and _covers(state, instances)
+            yield spares, Tally(available, held, loading[spares], sleepers, int(covers))
+
+    def _loading(self, state: NodeState) -> Counter[SpareId]:
+        """Counts the spares that are being loaded. A terminating Pod can linger on a dead node."""
+        loading: Counter[SpareId] = Counter()
+        for pod in (each for each in state.preloaders if not each.terminating):
+            job, config = pod.job, pod.key.config_ref
+            for model in self._cluster.inventory.models_with(config, job.model.digest):
+                for spares in (SpareId(model.ref), SpareId(model.ref, staged=True)):
+                    desired = self.desired.get(spares)
+                    if desired and desired.template_hash == job.template_hash:
+                        loading[spares] += job.gpus // job.gpus_each
+        return loading
+
+
+def usable_sleepers(
+    state: NodeState, desired: DesiredSpares, instances: Iterable[Held]
+) -> list[InstanceState]:
+    """Returns the model's sleepers that a requester could wake, if it were given their GPUs."""
+    if not desired.allows(state.node):
+        return []
+    return [
+        instance
+        for launcher, instance in instances
+        if launcher.role in (Role.CURRENT, Role.STAGED) and launcher.pod.ready and launcher.is_known
+        if instance.asleep and not instance.wake_failed
+        if len(instance.gpus) == desired.profile.gpus
+    ]
+
+
+def instances_of(state: NodeState, spares: SpareId) -> list[Held]:
+    generation = Generation.STAGED if spares.staged else Generation.LIVE
+    return [
+        (launcher, instance)
+        for launcher in state.launchers
+        if launcher.generation is generation and launcher.role is not Role.ENDING
+        for instance in launcher.instances
+        if spares.model in instance.models
+    ]
+
+
+def _by_spares(state: NodeState) -> dict[SpareId, list[Held]]:
+    found: dict[SpareId, list[Held]] = {}
+    for launcher in state.launchers:
+        if launcher.generation is not Generation.OLD and launcher.role is not Role.ENDING:
+            staged = launcher.generation is Generation.STAGED
+            for instance in launcher.instances:
+                for model in instance.models:
+                    found.setdefault(SpareId(model, staged), []).append((launcher, instance))
+    return found
+
+
+def _covers(state: NodeState, instances: list[Held]) -> bool:
+    """Whether the model is, or is being loaded, on more than half of the node's GPUs."""
+    singles = {each.gpus for _, each in instances if len(each.gpus) == 1}
+    unplaced = sum(not each.gpus for _, each in instances)
+    return 2 * (len(singles) + unplaced) > state.gpus.count
+
+
+def _best_first(state: NodeState, held: Held) -> tuple[bool, bool, int, str]:
+    launcher, instance = held
+    is_in_reach = launcher.pod.idle and launcher.pod.ready
+    is_free = state.gpus.is_surely_free(instance)
+    return not is_in_reach, not is_free, -instance.last_used, launcher.pod.name

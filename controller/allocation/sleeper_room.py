@@ -1,0 +1,184 @@
+"""Keeps each node's sleepers within its limits, and the preloading indexes up to date with them."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from msgspec import structs
+
+from controller.allocation import capacity
+from controller.allocation.preloading.pool import Pools, selected_until
+from controller.allocation.preloading.queue import LoadQueue
+from controller.allocation.preloading.spares import SpareIndex
+from controller.allocation.preloading.staging import Stagings
+from controller.allocation.reasons import DeleteReason
+from controller.model.names import Key, Ref
+from controller.model.pods import Launcher
+from controller.model.quantity import GIB
+from controller.state.cluster import Cluster
+from controller.state.counting import put
+from controller.state.node_state import LauncherState, NodeState, node_state
+from controller.state.roles import Role
+
+_DELETED_MODEL_SECONDS = 600.0
+# Puts a launcher's tier before any value that its sleepers can have.
+_TIER_WEIGHT = 1e12
+
+
+class NodeRoom(NamedTuple):
+    """What one node's sleepers mean for the rest of the allocation."""
+
+    trims: Mapping[Launcher, DeleteReason] = {}
+    values: Mapping[str, float] | None = None
+    """By UID, the order in which the idle memory budget should keep launchers, if it preloads."""
+    held: Mapping[str, int] = {}
+    """The memory of each launcher's instances, by UID."""
+    demands: Mapping[Key, int] = {}
+    """How many launchers each key needs for preloading."""
+    moved: frozenset[Key] = frozenset()
+    """The keys whose demand or canary has changed."""
+    wake_at: tuple[float, ...] = ()
+
+
+NO_ROOM = NodeRoom()
+
+
+class SleeperRoom:
+    def __init__(self, cluster: Cluster) -> None:
+        self.index, self.pools = SpareIndex(cluster), Pools(cluster)
+        self.queue = LoadQueue(cluster, self.index, self.pools)
+        self.stagings = Stagings(cluster, self.index, self.queue)
+        self.asked: set[tuple[Ref, str]] = set()
+        """The config and digest of each model that the metrics API has been asked about."""
+        self.to_measure: set[tuple[Ref, str]] = set()
+        """The configs and digests that could be measured, until their reconciler takes them."""
+        self.new_nodes: set[str] = set()
+        """The nodes that have got their first instance, until their Pods are listed."""
+        self._cluster = cluster
+        self._rooms: dict[str, NodeRoom] = {}
+        self._unused_since: dict[str, dict[str, float]] = {}  # by node, then by launcher
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.index.has_work or self.queue.touched or self._cluster.history.relearnt)
+
+    def nodes_to_refresh(self, now: float) -> set[str]:
+        """Brings the desired spares up to date. Returns the nodes that they, or loads, affect."""
+        inventory, relearnt = self._cluster.inventory, self._cluster.history.relearnt
+        nodes, self.queue.touched = self.queue.touched, set()
+        while relearnt:
+            config, digest = relearnt.pop()
+            self.index.touch(each.ref for each in inventory.models_with(config, digest))
+            holders = inventory.holders(config.namespace, digest)
+            nodes.update(inventory.contents[uid].key.node for uid in holders)
+        before = self.index.changes
+        nodes |= self.index.refresh_desired(now)
+        if self.index.changes != before:
+            nodes.update(self._staging_nodes())
+        return nodes
+
+    def room(self, node: str) -> NodeRoom:
+        return self._rooms.get(node, NO_ROOM)
+
+    def refresh(self, name: str, now: float) -> NodeRoom:
+        room = self._refresh(name, now)
+        # Only a total that meets a budget reads it again.
+        state = self.index.states.get(name)
+        put(self._rooms, name, room if state and state.idle_memory_budget is not None else None)
+        return room
+
+    def _refresh(self, name: str, now: float) -> NodeRoom:
+        """Decides the node's trims, and then counts its spares and demand without the victims."""
+        cluster, node = self._cluster, self._cluster.types.nodes.get(name)
+        keys = sorted(cluster.keys_on(name)) if node and cluster.inventory.server_configs else []
+        preloading = [key for key in keys if cluster.is_preloading(key.config_ref)]
+        if node is None or not (preloading or cluster.pods.with_models_on(name)):
+            return self._forget(name, now) if name in self.index.states else NO_ROOM
+        if name not in self.index.states:
+            self.new_nodes.add(name)
+        state = node_state(cluster, node)
+        if self.stagings.note_proofs(state):
+            self.queue.touched.update(self.stagings.unproven_nodes)
+        measurable = capacity.measurable(state)
+        self.to_measure.update((x.pod.key.config_ref, x.instances[0].digest) for x in measurable)
+        awaits_a_size = capacity.awaits_a_size(measurable, self.asked)
+        trims, wake_at = self._useless(state, preloading, now)
+        state = _without(state, trims)
+        if capacity.is_over_a_limit(state):
+            worths, launchers = self.index.rank(state, now).worths, capacity.staying(state)
+            trims |= capacity.trim(state, launchers, worths, by_memory=not awaits_a_size)
+            state = _without(state, trims)
+        self.index.update(name, state, (key.config_ref for key in preloading))
+        selected = {key: selected_until(cluster, key, now) for key in preloading}
+        moved = self.pools.update(name, state, [x for x in preloading if selected[x] > now], now)
+        unproven, look_at = self.stagings.update(name, preloading, now)
+        wake_at += (at for at in (*selected.values(), look_at) if at and at < math.inf)
+        has_budget = preloading and state.idle_memory_budget is not None
+        return NodeRoom(
+            {launcher.pod: why for launcher, why in trims.items()},
+            self._values(state, now) if has_budget else None,
+            {x.pod.uid: x.memory for x in state.launchers if x.memory and not awaits_a_size},
+            {key: self.pools.demand(key).launchers for key in preloading},
+            frozenset(moved | unproven),
+            tuple(wake_at),
+        )
+
+    def _forget(self, node: str, now: float) -> NodeRoom:
+        self.index.update(node, None, ())
+        self._unused_since.pop(node, None)
+        moved = self.pools.update(node, None, [], now) | self.stagings.update(node, [], now)[0]
+        return NodeRoom(moved=frozenset(moved))
+
+    def _useless(
+        self, state: NodeState, preloading: list[Key], now: float
+    ) -> tuple[dict[LauncherState, DeleteReason], list[float]]:
+        """Returns the launchers that go whatever the limits, and when more of them will."""
+        found, wake_at = {}, []
+        before, unused_since = self._unused_since.get(state.node.name, {}), {}
+        for launcher in (each for each in state.launchers if each.may_go):
+            pod, instances = launcher.pod, launcher.instances
+            settings = state.gpu_settings.get(pod.namespace)
+            has_room = settings is None or capacity.sleepers_per_gpu(settings) > 0
+            if launcher.is_broken and pod.key in preloading:
+                found[launcher] = DeleteReason.SLEEPER_DIED
+            elif instances and all(each.digest and not each.models for each in instances):
+                unused_since[pod.uid] = before.get(pod.uid, now)
+                if now >= (goes_at := unused_since[pod.uid] + _DELETED_MODEL_SECONDS):
+                    found[launcher] = DeleteReason.MODEL_DELETED
+                else:
+                    wake_at.append(goes_at)
+            elif instances and not has_room and not any(each.uses for each in instances):
+                # We preloaded it before we knew that the GPU has no room for any sleeper.
+                found[launcher] = DeleteReason.GPU_FULL
+        put(self._unused_since, state.node.name, unused_since or None)
+        return found, wake_at
+
+    def _values(self, state: NodeState, now: float) -> dict[str, float]:
+        worths = self.index.rank(state, now).worths
+        return {
+            each.pod.uid: worth.tier * _TIER_WEIGHT + worth.value * GIB / max(size, 1)
+            for each in state.launchers
+            for worth, size in [(worths.get(each.pod.uid), capacity.idle_memory(each))]
+            if worth
+        }
+
+    def _staging_nodes(self) -> set[str]:
+        """Returns the nodes whose need of a canary may follow from the desired spares."""
+        cluster, nodes = self._cluster, set(self.stagings.unproven_nodes)
+        for config, staged in cluster.history.staged.items():
+            if (
+                config not in cluster.history.canaries
+                or cluster.history.canaries[config][0] not in staged
+            ):
+                nodes.update(*(cluster.occupancy.nodes_with(config, digest) for digest in staged))
+        return nodes
+
+
+def _without(state: NodeState, victims: Mapping[LauncherState, DeleteReason]) -> NodeState:
+    if not victims:
+        return state
+    launchers = (
+        structs.replace(each, role=Role.ENDING, may_go=False) if each in victims else each
+        for each in state.launchers
+    )
+    return structs.replace(state, launchers=tuple(launchers))

@@ -1,1 +1,0 @@
-"""Preloading: how many spares each model should have, and where to load the next one."""
