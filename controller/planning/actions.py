@@ -26,6 +26,11 @@ class Delete(Struct, frozen=True):
     def reads_node_first(self) -> bool:
         return self.checks_node or self.why is DeleteReason.NODE_GONE
 
+    @property
+    def is_urgent(self) -> bool:
+        """Whether the next start on the launcher's GPU would fail while the launcher runs."""
+        return self.why in (DeleteReason.LOAD_ENDED, DeleteReason.GPU_FULL)
+
 
 class MarkStuck(Struct, frozen=True):
     launcher: Launcher

@@ -21,7 +21,7 @@ class PlanBuilder(KeyView):
         self.expendable: list[Launcher] = []
         granted = snapshot.target.grant.idle
         self.wanted = self.asked if granted is None else min(self.asked, self.in_demand + granted)
-        self.idle_wanted = max(self.wanted - len(self.bound), 0)
+        self.idle_wanted = max(self.wanted - self.occupied, 0)
         self.missing = max(self.idle_wanted - len(self.current), 0)
 
     @property

@@ -22,6 +22,7 @@ _TRANSIENT = (
     ReasonCode.UNSCHEDULED,
     ReasonCode.STARTING,
     ReasonCode.MISSING,
+    ReasonCode.LOADING,
 )
 _CAUSES = {code: rank for rank, code in enumerate((*_STALLING, *_TRANSIENT))}
 
@@ -38,7 +39,7 @@ def count_up(
         proven |= is_current and launcher.ready
     for launcher in snapshot.launchers:
         if launcher.scheduled_at is not None and launcher.idle:
-            idle_memory += memory_of(launcher.requests)
+            idle_memory += max(memory_of(launcher.requests), snapshot.held.get(launcher.uid, 0))
     cause, rank = None, len(_CAUSES)
     for reason in builder.reasons:
         stranded += reason.code is ReasonCode.BOUND_LAUNCHER_FAILED
@@ -66,7 +67,7 @@ def count_up(
         old=0 if closed and not shut_out else old,
         progress=Progress.HALTED
         if shut_out
-        else _progress(builder, cause, ready >= builder.wanted - blocked),
+        else _progress(builder, cause, ready + builder.hidden >= builder.wanted - blocked),
         staged=staged,
         sleepers=snapshot.sleepers,
         idle_memory=idle_memory,

@@ -1,5 +1,7 @@
 """Keeps a launcher's metadata true: steering labels, the inventory, and marks for node tools."""
 
+from collections.abc import Mapping
+
 from msgspec import structs
 
 from controller.launcher.additions import SCALE_DOWN
@@ -14,10 +16,13 @@ from controller.planning.builder import PlanBuilder
 _USAGE_LAG_SECONDS = 60
 
 
-def patch_launchers(builder: PlanBuilder, *, is_usable: bool) -> None:
+def patch_launchers(
+    builder: PlanBuilder, visibility: Mapping[str, Json], *, is_usable: bool
+) -> None:
     """All that one launcher needs goes in one patch, as each may cost the binder a retry.
 
-    Without a usable config, only what steers requesters is kept true.
+    Without a usable config, only what steers requesters is kept true. `visibility` has the
+    annotations that hide or reveal a launcher, by UID.
     """
     for launcher in builder.snapshot.launchers:
         if launcher.terminating and launcher.steering_labels and not launcher.requester:
@@ -27,7 +32,13 @@ def patch_launchers(builder: PlanBuilder, *, is_usable: bool) -> None:
         if not launcher.live or launcher.name in builder.leaving:
             continue
         labels, annotations = _steering(launcher, builder)
-        steers = builder.snapshot.steering is not None and bool(labels or annotations)
+        if launcher.uid in visibility:
+            labels = dict.fromkeys(launcher.steering_labels)
+            annotations |= visibility[launcher.uid]
+        elif launcher in builder.loading:
+            annotations = {}  # The inventory comes with the patch that reveals it.
+        is_steered = builder.snapshot.steering is not None
+        steers = launcher.uid in visibility or (is_steered and bool(labels or annotations))
         metadata: Json = {
             "labels": labels,
             "annotations": annotations | (_scale_down(launcher, builder) if is_usable else {}),
@@ -56,9 +67,8 @@ def _steering(launcher: Launcher, builder: PlanBuilder) -> tuple[Json, Json]:
     saved = {each.id: each for each in launcher.inventory or ()}
     # Times are left out, as each replica has its own. An entry that is gone costs no patch.
     unsaved = [each for each in wanted.inventory if _facts(each) != _facts(saved.get(each.id))]
-    is_behind = unsaved or (wanted.inventory and wanted.gpu_order != launcher.gpu_order)
-    if (is_behind and labels) or not all(_can_wait(each, saved.get(each.id)) for each in unsaved):
-        return labels, {names.INVENTORY: encode_inventory(wanted.inventory, wanted.gpu_order)}
+    if (unsaved and labels) or not all(_can_wait(each, saved.get(each.id)) for each in unsaved):
+        return labels, {names.INVENTORY: encode_inventory(wanted.inventory)}
     return labels, {}
 
 

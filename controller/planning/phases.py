@@ -13,6 +13,8 @@ STUCK_PHASES = (Phase.STUCK_SCHEDULING, Phase.STUCK_STARTING)
 def phase_of(launcher: Launcher, builder: PlanBuilder) -> Phase:
     if launcher.requester:
         return Phase.BOUND
+    if launcher.preloader:
+        return Phase.UNBOUND
     if launcher.config_hash != builder.current_hash:
         return Phase.STALE
     return _startup_phase(launcher, builder)
@@ -65,7 +67,7 @@ def report_progress(launcher: Launcher, phase: Phase, builder: PlanBuilder) -> N
     """Says what a launcher is waiting for, and keeps its label true."""
     if launcher.requester and launcher.finished and not launcher.terminating:
         builder.say(ReasonCode.BOUND_LAUNCHER_FAILED, stranded(launcher))
-    if not launcher.live or launcher.name in builder.leaving:
+    if not launcher.live or launcher.name in builder.leaving or launcher in builder.loading:
         return
     explanation = stuck_explanation(launcher, builder) if phase in STUCK_PHASES else ""
     if explanation:

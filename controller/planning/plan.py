@@ -5,7 +5,7 @@ from controller.allocation.reasons import DeleteReason, ReasonCode
 from controller.model.duration import format_time
 from controller.model.pods import Launcher
 from controller.model.quantity import format_memory
-from controller.planning import phases, retention
+from controller.planning import loads, phases, retention
 from controller.planning.actions import Action, Create, Patch, Verify, is_housekeeping, is_staging
 from controller.planning.builder import PlanBuilder
 from controller.planning.counting import count_up
@@ -27,9 +27,7 @@ def plan(snapshot: Snapshot, now: float, options: Options) -> Plan:
 
     for orphan in snapshot.orphans:
         builder.delete(orphan, DeleteReason.ORPHANED)
-    for launcher in snapshot.launchers if snapshot.abandoned else ():
-        if launcher.uid in snapshot.abandoned and launcher.idle:
-            builder.delete(launcher, DeleteReason.STRAY_INSTANCE)
+    visibility = loads.follow_loads(builder)
     revision = _usable_revision(builder)
     if snapshot.node is None or snapshot.node.draining:
         _vacate(builder)
@@ -58,7 +56,7 @@ def plan(snapshot: Snapshot, now: float, options: Options) -> Plan:
         builder.say(code, text)
     for launcher, phase in zip(snapshot.launchers, in_phase, strict=True):
         phases.report_progress(launcher, phase, builder)
-    patch_launchers(builder, is_usable=revision is not None)
+    patch_launchers(builder, visibility, is_usable=revision is not None)
     _check_expectations(builder)
     counts = count_up(builder, in_phase, closed=bool(closed), old=old, staged=staged)
     if len(builder.actions) > 1:

@@ -56,8 +56,8 @@ class Staged(Struct, frozen=True):
     """What halts it, or what it lacks."""
     node_fault: bool = False
     """The node is to blame for that, so another may go first."""
-    carrying: str = ""
-    """What it has yet to preload."""
+    canary: str = ""
+    """Why it has yet to load a model, if it must."""
 
 
 NOTHING_STAGED = Staged()

@@ -20,7 +20,7 @@ def remove_victims(builder: PlanBuilder) -> None:
 
 def trim(builder: PlanBuilder) -> int:
     """Returns how many old launchers are not replaced yet."""
-    if not builder.old and len(builder.current) <= builder.asked - len(builder.bound):
+    if not builder.old and len(builder.current) <= builder.asked - builder.occupied:
         return 0
     granted = builder.wanted if builder.wanted < builder.asked else None
     kept = retention(builder, builder.now, granted)

@@ -5,11 +5,12 @@ from collections.abc import Collection, Mapping
 from msgspec import Struct
 
 from controller.allocation.key_view import KeyState
-from controller.allocation.spares.carrying import CARRIED, Carry
+from controller.allocation.preloading.staging import NOTHING_TO_LOAD, StagedLoads
 from controller.allocation.targets import NO_TARGET, Target
 from controller.model.instances import Instance
 from controller.model.pod_groups import PodGroup
 from controller.model.pods import Launcher
+from controller.model.preloaders import Preloader
 from controller.state.expectations import PendingCheck
 from controller.state.history import FailureBackoff
 from controller.state.refusals import Refusal
@@ -27,7 +28,9 @@ class Staging(Struct, frozen=True):
     backoff: FailureBackoff | None = None
     proven: bool = False
     """Its launchers are Ready on another node of this kind, so this one is no canary."""
-    carry: Carry = CARRIED
+    canary: StagedLoads = NOTHING_TO_LOAD
+    for_preloading: int = 0
+    """How many staged launchers its staged sleepers and loads call for."""
 
 
 class Steering(Struct, frozen=True):
@@ -35,7 +38,15 @@ class Steering(Struct, frozen=True):
 
     labels: Collection[str]
     inventory: tuple[Instance, ...]
-    gpu_order: tuple[str, ...] = ()
+
+
+class LoadState(Struct, frozen=True):
+    """The load of one launcher that is hidden, or that a preloader's job names."""
+
+    preloader: Preloader | None
+    is_stopping: bool = False
+    is_signed: bool = False
+    """The launcher's signature shows the sleeper that the preloader reports."""
 
 
 class Snapshot(KeyState, frozen=True):
@@ -49,8 +60,10 @@ class Snapshot(KeyState, frozen=True):
     target: Target = NO_TARGET
     sleepers: int = 0
     sleep_memory: int = 0
-    abandoned: Collection[str] = ()
-    """The UIDs of the launchers that have a preloader's instance awake, which none could remove."""
+    held: Mapping[str, int] = {}
+    """The memory of each launcher's instances, by UID."""
+    loads: Mapping[str, LoadState] = {}
+    """By the launcher's UID."""
     steering: Mapping[str, Steering] | None = None
     """By UID. None if the config is not steered."""
     rollout_denial: str = ""

@@ -3,6 +3,7 @@
 import re
 
 from controller.allocation.fit import closed_because, how_many_fit, lacked_on_node
+from controller.allocation.preloading.staging import NOTHING_TO_LOAD
 from controller.allocation.reasons import DeleteReason, ReasonCode
 from controller.model.duration import format_duration, format_time
 from controller.model.nodes import Node
@@ -32,16 +33,24 @@ def stage(builder: PlanBuilder) -> Staged:
     revision, granted = staging.revision, builder.snapshot.target.grant.staged
     own = [each for each in builder.staged if each.template_hash == revision.hash]
     builder.expendable += (each for each in own if each.live)
+    hidden = [each for each in builder.loading if each.template_hash == revision.hash]
     # Bound launchers get a twin too, or their nodes would be cold once they are released.
-    wanted = builder.wanted if granted is None else min(builder.wanted, granted)
+    asked = max(min(builder.asked_by_policy, builder.wanted), min(staging.for_preloading, 1))
+    most = max(asked, staging.for_preloading)
+    wanted = asked if granted is None else min(asked, granted)
     holds = (reason.until for reason in builder.reasons if reason.code is not ReasonCode.BACKOFF)
     if not builder.snapshot.invalid_policies and not any(holds):
-        for launcher in builder.ranked(own)[builder.wanted :]:
+        for launcher in builder.ranked(own)[max(most - len(hidden), 0) :]:
             builder.delete(launcher, DeleteReason.UNSTAGED)
     ended_by_node = [x for x in own if x.finished and (x.evicted or _NODE_FAULTS.match(x.finished))]
     for launcher in ended_by_node:
         builder.delete(launcher, DeleteReason.FINISHED)
-    own = [each for each in own if each.name not in builder.leaving]
+    own = [each for each in (*hidden, *own) if each.name not in builder.leaving]
+    more = (most if granted is None else min(most, granted)) - len(own)
+    if most > asked:
+        # Those that are added for loads hold up nothing while they boot.
+        added = builder.ranked(own)[asked:]
+        own = [each for each in own if each not in added or _failure_of(each, builder)]
     closed, live = closed_because(node, revision.dry_run.tolerations), builder.snapshot.revision
     if closed and live and closed_because(node, live.dry_run.tolerations):
         # Whatever has closed the node may be why its launchers are not Ready.
@@ -66,19 +75,19 @@ def stage(builder: PlanBuilder) -> Staged:
             problem = "staged launchers keep being evicted or deleted"
     elif missing:
         progress, problem, joining = _start(builder, staging, progress, missing)
-    elif granted is not None and granted < builder.wanted:
+    elif granted is not None and granted < asked:
         progress, problem = Progress.WAITING, "the idle memory budget leaves no room for more"
-    elif staging.carry.failure:
-        progress, problem = Progress.HALTED, staging.carry.failure
-    elif progress is Progress.READY and staging.carry.is_busy:
+    elif more > 0 and progress is Progress.READY and not closed:
+        joining = _added_for_loads(builder, staging, more)
+    canary = staging.canary if progress is Progress.READY else NOTHING_TO_LOAD
+    if canary.failure:
+        progress, problem = Progress.HALTED, canary.failure
+    elif canary.is_busy:
         progress, node_fault = Progress.WAITING, True
-    elif progress is Progress.READY and staging.carry.pending:
+    elif canary.pending:
         progress = Progress.BOOTING
     if progress is Progress.BOOTING and not problem:
         problem = next(filter(None, (each.unschedulable for each in own)), "")
-
-    carrying = "its sleepers are being preloaded into them" * staging.carry.pending
-    carrying += "a canary must load a model, and no GPU is free" * staging.carry.is_busy
 
     if tend_staged_group(builder, joining) and joining:
         builder.actions.append(Create(joining, staged=True))
@@ -88,10 +97,12 @@ def stage(builder: PlanBuilder) -> Staged:
         detail = problem or (staging.denial if progress is Progress.WAITING else "")
         if progress is Progress.BOOTING and ready >= wanted:
             detail = f"a canary must stay Ready for {format_duration(builder.options.min_ready)}"
-        detail = detail if problem or ready < wanted else carrying or detail
+        detail = detail if problem or ready < wanted else canary.pending or detail
         text = f"{min(ready, wanted)} of {wanted} staged launchers of {staging.config} are Ready"
         builder.say(ReasonCode.STAGING, f"{text}: {detail}" if detail else text, count=missing)
-    return Staged(progress, wanted, min(ready, wanted), missing, problem, node_fault, carrying)
+    return Staged(
+        progress, wanted, min(ready, wanted), missing, problem, node_fault, canary.pending
+    )
 
 
 def progress_of(launchers: list[Launcher], builder: PlanBuilder, *, proven: bool) -> Progress:
@@ -143,6 +154,15 @@ def _start(
     if refusal and builder.wait_until(refusal.retry_at):
         return Progress.BOOTING, refusal.message, 0
     return Progress.BOOTING, refusal.message if refusal else "", missing
+
+
+def _added_for_loads(builder: PlanBuilder, staging: Staging, more: int) -> int:
+    """Returns how many launchers to create now beyond those that the policies ask for."""
+    for retry in (staging.refusal, staging.backoff):
+        if retry and builder.wait_until(retry.retry_at):
+            return 0
+    is_denied = staging.revision.dry_run.verdict is DryRunResult.DENIED
+    return 0 if is_denied or builder.missing or builder.snapshot.target.yields_to else more
 
 
 def _remove_abandoned(builder: PlanBuilder) -> None:
