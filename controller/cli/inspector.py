@@ -14,7 +14,6 @@ from cache.credentials import Credentials, CredentialsError
 from cache.errors import ApiError
 from cache.informer import Informer, Tuning
 from cache.resources import PODS, Resource
-from controller.allocation.account import budget_of
 from controller.cli.admission_policies import admission_policies
 from controller.cli.connection import home_namespace, namespaces_from, source_from
 from controller.cli.errors import BadInput, Failure, warn
@@ -41,6 +40,7 @@ from controller.runtime.telemetry.health import Health
 from controller.runtime.telemetry.logs import silence_logs
 from controller.runtime.watches import Caches
 from controller.runtime.writers.replies import admitted_in
+from controller.state.node_state import budget_of
 from controller.state.options import Options
 from controller.state.revisions import DryRun, DryRunResult
 

@@ -33,6 +33,8 @@ class Setup:
     """Our mark on the DeviceClasses that we steer."""
     seed: str = ""
     """New Pods' names follow from it, so it must differ between processes."""
+    node_pods_interval: float = 45.0
+    """How often the Pods of a node with sleepers are listed, to see what other workloads hold."""
 
 
 class LogLine(NamedTuple):

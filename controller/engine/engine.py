@@ -69,6 +69,7 @@ class Engine:
                         term.changed(before, after, keys, now)
                     else:
                         cluster.inventory.take_revalued()
+                        cluster.history.relearnt.clear()
             case Listed(namespaces):
                 cluster.set_listed(namespaces)
                 if term:

@@ -1,5 +1,6 @@
 """One spell as leader: what each change makes dirty, and the cycle that a step runs."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -10,6 +11,7 @@ from controller.engine.reconcilers.device_classes import DeviceClasses
 from controller.engine.reconcilers.disruption_budgets import DisruptionBudgets
 from controller.engine.reconcilers.dry_runs import DryRuns
 from controller.engine.reconcilers.launchers import Launchers
+from controller.engine.reconcilers.measurements import Measurements
 from controller.engine.reconcilers.node_pods import NodePodLists
 from controller.engine.reconcilers.preloaders import Preloaders
 from controller.engine.reconcilers.statuses import Statuses
@@ -31,6 +33,7 @@ from controller.state.counting import either
 
 # A few milliseconds of work, after which replies and watch events get their turn.
 _PLANS_PER_STEP = 100
+_SEARCHES_PER_STEP = 4
 _FAILURES_BEFORE_A_WARNING = 3
 
 
@@ -49,6 +52,7 @@ class Term:
         self.statuses = Statuses(context)
         self.device_classes = DeviceClasses(context)
         self._node_pods = NodePodLists(context)
+        self._measurements = Measurements(context)
         self._budgets = DisruptionBudgets(context)
         self.preloaders = Preloaders(context)
         self.starts = Starts(cluster)
@@ -60,6 +64,7 @@ class Term:
         self.results: Counter[bool] = Counter()
         """The writes for keys, by whether they succeeded."""
         self._cluster, self._preview = cluster, lead.preview
+        self._stagings_seen = (-1, -1)
         self._histories = dict(lead.histories)
         self._parked: dict[str, dict[Scope, Priority]] = {}  # by namespace
         self._reconcilers: dict[Lane, Reconciler[Any]] = {
@@ -71,6 +76,7 @@ class Term:
             Lane.BUDGETS: self._budgets,
             Lane.NODE_PODS: self._node_pods,
             Lane.PRELOADERS: self.preloaders,
+            Lane.MEASUREMENTS: self._measurements,
         }
         self.lists_changed(set(), now)
 
@@ -151,11 +157,16 @@ class Term:
         # 4. What sums up many keys is brought up to date.
         self.assessed |= self.planned and bool(self.taken_up)
         try:
+            if self.planned:
+                self._sum_up_stagings(now)
             if not self._preview:
-                self._node_pods.refresh()
+                self._node_pods.refresh(now)
+                self._measurements.refresh()
                 self.device_classes.refresh(now)
+                self.preloaders.stop_unwanted(now)
+                if self.planned and not self._node_pods.is_surveying:
+                    self.preloaders.start_next(now)
                 if self.planned:
-                    self.preloaders.refresh(now)
                     self.statuses.refresh(now)
         except Exception as fault:  # Launchers matter more than their status.
             self.context.log.append(LogLine("cannot work out the statuses", fault=fault))
@@ -186,6 +197,7 @@ class Term:
             scheduler.mark(scope, outcome.write.priority)
         elif isinstance(scope, Key):
             self.launchers.written(scope, scheduler.done(scope), now)
+            self.preloaders.launchers_changed(scope)
         else:
             scheduler.mark(scope, scheduler.done(scope))
 
@@ -197,9 +209,23 @@ class Term:
             moments += (
                 self.statuses.wake_at,
                 self.device_classes.wake_at,
-                self.preloaders.wake_at(),
+                self._node_pods.wake_at,
+                None if self._node_pods.is_surveying else self.preloaders.wake_at(),
             )
         return min((at for at in moments if at is not None), default=None)
+
+    def _sum_up_stagings(self, now: float) -> None:
+        """Notes which stagings still lack spares, if anything has changed that they depend on."""
+        context, sleepers = self.context, self.context.allocator.sleepers
+        configs = self._cluster.history.staged.keys() & sleepers.index.by_config.keys()
+        seen = sleepers.index.changes, sleepers.queue.verdicts
+        if seen == self._stagings_seen or not (configs or context.counts.staged_loads):
+            return
+        most = math.inf if self._preview else _SEARCHES_PER_STEP
+        found = {config: sleepers.stagings.spares(config, now, most) for config in configs}
+        for config, _ in found.items() ^ context.counts.staged_loads.items():
+            context.changed_namespaces.add(config.namespace)
+        self._stagings_seen, context.counts.staged_loads = seen, found
 
     def _announce_starts(self) -> None:
         if self.starts.trace or self.starts.events:

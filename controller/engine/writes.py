@@ -41,6 +41,7 @@ class Lane(StrEnum):
     NODE_PODS = "node_pods"
     BUDGETS = "disruption_budget"
     PRELOADERS = "preloader"
+    MEASUREMENTS = "measurement"
 
 
 class Subject(Struct, frozen=True, gc=False):
@@ -107,8 +108,15 @@ class DeletePreloader(Struct, frozen=True):
     uid: str
 
 
+class ReadMemory(Struct, frozen=True):
+    """Ask the metrics API how much memory a launcher takes."""
+
+    launcher: Launcher
+
+
 Request = (
     Action
+    | ReadMemory
     | CreatePreloader
     | DeletePreloader
     | PutBudget
@@ -188,3 +196,6 @@ class Outcome(Struct, frozen=True):
     version: int = 0
     columns: tuple[str, ...] = ()
     occupants: tuple[Occupant, ...] = ()
+    memory: int = 0
+    """What the metrics API measured at `sampled_at`, in billionths of a byte."""
+    sampled_at: float = 0.0

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from controller.allocation.preloading.staging import StagedLoads
 from controller.allocation.reasons import ReasonCode
 from controller.model.names import Key, Ref
 from controller.planning.plans import PHASES, KeyCounts, Phase, Progress
@@ -99,6 +100,8 @@ class Counts:
 
 class CountIndex:
     def __init__(self) -> None:
+        self.staged_loads: dict[Ref, StagedLoads] = {}
+        """By live config, what its staged launchers lack of its spares."""
         self._by_key: dict[Key, KeyCounts] = {}
         self._by_config: dict[Ref, Counter[KeyCounts]] = {}
         self._shared: dict[KeyCounts, KeyCounts] = {}

@@ -53,7 +53,7 @@ def survey_models(cluster: Cluster) -> tuple[dict[Ref, Model], list[Launcher]]:
                 continue
             if launcher.binding:
                 model(launcher, launcher.binding.model).serving.append(launcher)
-            if (sleepers := inventory.sleepers(launcher)) is None:
+            if (sleepers := inventory.sleepers(launcher)) is None and not launcher.preloader:
                 unknown.append(launcher)
             for instance in sleepers or ():
                 obstacle = out_of_reach(cluster, launcher, instance, in_use)

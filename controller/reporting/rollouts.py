@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from controller.allocation.preloading.staging import NOTHING_TO_LOAD
 from controller.model import names
 from controller.model.fields import Json
 from controller.model.names import Key, Ref
@@ -29,6 +30,8 @@ class RolloutState:
     """What halts it, or what it lacks."""
     pending: bool = False
     """The template has yet to have its dry run, or its first Ready launcher."""
+    loading: str = ""
+    """Which spare the staged launchers still lack, and why."""
 
     @property
     def halted(self) -> bool:
@@ -36,9 +39,8 @@ class RolloutState:
 
     @property
     def complete(self) -> bool:
-        return (
-            not (self.pending or self.halted) and self.nodes[Progress.READY] == self.nodes.total()
-        )
+        is_waiting = self.pending or self.halted or self.loading
+        return not is_waiting and self.nodes[Progress.READY] == self.nodes.total()
 
     @property
     def phase(self) -> str:
@@ -82,9 +84,11 @@ def staging_of(cluster: Cluster, live: Ref, index: CountIndex) -> RolloutState |
     texts += _invalid_pace(nodes_by_state, revision, current)
     if not (texts or pending or nodes_by_state.total()):
         texts.append("no open node wants a launcher, so no canary can try the template")
-    return RolloutState(
-        config, True, nodes_by_state, total.staged_wanted, total.staged_ready, texts, pending
-    )
+    loads = index.staged_loads.get(live, NOTHING_TO_LOAD)
+    if loads.failure and not any(loads.failure in each for each in texts):
+        texts.append(loads.failure)
+    wanted, ready = total.staged_wanted, total.staged_ready
+    return RolloutState(config, True, nodes_by_state, wanted, ready, texts, pending, loads.pending)
 
 
 def rollout_of(cluster: Cluster, config: Ref, index: CountIndex) -> RolloutState | None:
@@ -107,9 +111,8 @@ def state_of(cluster: Cluster, live: Ref, index: CountIndex) -> RolloutState:
 
 
 def by_hardware(
-    cluster: Cluster, live: Ref, decisions: Mapping[Key, Decision], held_up: str, *, staged: bool
+    cluster: Cluster, live: Ref, decisions: Mapping[Key, Decision], *, staged: bool
 ) -> dict[str, HardwareProgress]:
-    """`held_up` is why no preloader may start, if none may."""
     kinds: dict[str, HardwareProgress] = {}
     for key, (snapshot, plan) in decisions.items():
         counts, node = plan.counts, cluster.types.nodes.get(key.node)
@@ -119,9 +122,8 @@ def by_hardware(
         if staged:
             wanted, ready = counts.staged.wanted, counts.staged.ready
             denial = snapshot.staging.denial if snapshot.staging else ""
-            carrying = counts.staged.carrying
-            carrying += f"; {held_up}" if carrying and held_up else ""
-            reason = counts.staged.problem or carrying or denial * (progress is Progress.WAITING)
+            waits_for = denial if progress is Progress.WAITING else ""
+            reason = counts.staged.problem or counts.staged.canary or waits_for
         else:
             wanted, ready = counts.wanted - counts.blocked, min(counts.ready, counts.wanted)
             reason = counts.cause

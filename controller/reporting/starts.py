@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import islice
 
-from controller.allocation.key_view import Role, role_in
 from controller.allocation.sleepers import is_warm
 from controller.model import names
 from controller.model.duration import format_duration
@@ -15,6 +14,7 @@ from controller.model.requesters import Requester
 from controller.planning.events import EventRecord
 from controller.reporting.histogram import Histogram
 from controller.state.cluster import Cluster
+from controller.state.roles import Role, role_in
 
 WAIT_BUCKETS = (1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0, 640.0)
 

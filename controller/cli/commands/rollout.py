@@ -128,8 +128,7 @@ def _unless_abandoned(first: Json, report: Json) -> Json:
 def _report(inspector: Inspector, live: Ref) -> Json:
     cluster, decisions = inspector.cluster, inspector.decide()
     state = promotion.gate_state(inspector, live)
-    held_up = inspector.term.context.allocator.dispatcher.why_held_up(live)
-    kinds = by_hardware(cluster, live, decisions, held_up, staged=state.staged)
+    kinds = by_hardware(cluster, live, decisions, staged=state.staged)
     return {
         "namespace": live[0],
         "config": live[1],
@@ -145,6 +144,7 @@ def _report(inspector: Inspector, live: Ref) -> Json:
             for name, kind in kinds.items()
         ],
         "problems": state.problems,
+        "loading": state.loading,
     }
 
 

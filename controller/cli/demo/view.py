@@ -4,12 +4,12 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from controller.allocation.key_view import Role, role_in
 from controller.cli.demo.story import CONFIG, FLEET, NAMESPACE
 from controller.cli.output import console, table
 from controller.model.names import Key
 from controller.model.pods import Launcher
 from controller.state.cluster import Cluster
+from controller.state.roles import Role, role_in
 
 _MARKS = {
     "bound": ("◆", "cyan"),

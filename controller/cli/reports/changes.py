@@ -229,9 +229,11 @@ def _obstacles(inspector: Inspector) -> list[str]:
 
 
 def _preload_obstacles(inspector: Inspector) -> Iterator[str]:
-    for ref, wish in sorted(inspector.term.context.allocator.stock.wishes.items()):
-        if wish.obstacle and inspector.shows(ref.namespace):
-            yield f"model {inspector.title(*ref)} is not preloaded: {wish.obstacle}"
+    desired = inspector.term.context.allocator.sleepers.index.desired
+    for (ref, staged), each in sorted(desired.items()):
+        if (why := each.obstacle or each.too_large) and inspector.shows(ref.namespace):
+            where = " into the staged launchers" if staged else ""
+            yield f"model {inspector.title(*ref)} is not preloaded{where}: {why}"
 
 
 def _counts(inspector: Inspector) -> Iterator[tuple[Key, int]]:

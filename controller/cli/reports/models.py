@@ -61,7 +61,7 @@ async def model_report(inspector: Inspector, name: str, warnings: list[str]) -> 
     else:
         warnings = [*warnings, config_missing(model.config)]
     return _model(inspector, model.ref, survey_models(cluster)[0][model.ref], spares) | {
-        "startsPerHour": round(inspector.term.context.allocator.stock.rate(model.ref, now), 2),
+        "startsPerHour": round(cluster.profiles.starts_an_hour(model.ref, now), 2),
         "waiting": [
             each
             for each in waiting_rows(inspector, now)
@@ -76,16 +76,19 @@ async def model_report(inspector: Inspector, name: str, warnings: list[str]) -> 
 def spares_rows(inspector: Inspector, only: list[Ref] | None = None) -> list[Json]:
     """Call the inspector's `decide` first."""
     models, allocator = inspector.cluster.inventory.server_configs, inspector.term.context.allocator
-    found = survey_spares(allocator, only or inspector.shown(models), inspector.clock.now())
+    found = survey_spares(
+        allocator.sleepers, only or inspector.shown(models), inspector.clock.now()
+    )
     return [
         {
             "namespace": ref.namespace,
             "model": ref.name,
             "wanted": each.wanted,
-            "held": each.held,
+            "held": each.available,
             "declared": each.declared,
             "whyMissing": each.why_missing,
-            "sleepMemoryBytes": (models[ref].preload.sleep_memory or 0) // UNIT or None,
+            "sleepMemoryBytes": inspector.cluster.profiles.of(models[ref]).size.amount // UNIT
+            or None,
         }
         for ref, each in found.items()
     ]

@@ -25,6 +25,7 @@ from controller.model.pod_groups import PodGroup
 from controller.model.pods import Launcher
 from controller.model.population_policies import Policy
 from controller.model.preloaders import Preloader
+from controller.model.quotas import Quota
 from controller.model.requesters import Requester
 from controller.model.server_configs import ServerConfig
 from controller.planning.actions import (
@@ -90,12 +91,17 @@ class Launchers:
             self._refused_policies = refused
         elif isinstance(record, Policy | Config):
             self._templates_changed = True
-        if isinstance(record, ServerConfig | Requester):
-            self._allocator.stock.touch(
-                (record.model if isinstance(record, Requester) else record.ref,)
-            )
+        elif isinstance(record, Quota):
+            self._allocator.touch_nodes(self._allocator.sleepers.pools.nodes_with_new_quota())
+        spares = self._allocator.sleepers.index
+        if isinstance(record, ServerConfig):
+            # Models with one modelServerConfig share their size.
+            twins = self._cluster.inventory.models_with(record.config_ref, record.digest)
+            spares.touch((record.ref, *(each.ref for each in twins)))
+        elif isinstance(record, Requester):
+            spares.touch((record.model,))
         elif isinstance(new, Launcher) and new.binding:
-            self._allocator.stock.touch((Ref(new.namespace, new.binding.model),))
+            spares.touch((Ref(new.namespace, new.binding.model),))
         if isinstance(old, Launcher):
             self._tracker.note_removal(old, new if isinstance(new, Launcher) else None, now)
         elif isinstance(old, PodGroup) and new is None:
@@ -296,6 +302,8 @@ def _urgency(decision: Decision, cause: Priority) -> Priority:
     # When a whole fleet is stuck at once, labelling it must not come before any launcher.
     if is_housekeeping(first):
         return Priority.RETRY
+    if isinstance(first, Delete) and first.is_urgent:
+        return Priority.WAITING_REQUESTER
     if (
         isinstance(first, Delete)
         and snapshot.target.for_requester

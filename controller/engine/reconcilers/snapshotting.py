@@ -1,7 +1,5 @@
 """The one way to build a key's snapshot. It only reads."""
 
-from itertools import starmap
-
 from controller.allocation.allocator import Allocator
 from controller.allocation.key_view import KeyState, state_fields
 from controller.allocation.sleepers import steering_labels
@@ -9,7 +7,7 @@ from controller.engine.reconcilers.tracker import key_under
 from controller.model.names import Key
 from controller.model.pods import Launcher, Models
 from controller.planning.pacer import RolloutPacer
-from controller.planning.snapshots import Snapshot, Staging, Steering
+from controller.planning.snapshots import LoadState, Snapshot, Staging, Steering
 from controller.state.cluster import Cluster, OptionalApi
 from controller.state.revisions import Revision
 
@@ -19,14 +17,15 @@ def build_snapshot(
 ) -> Snapshot:
     config, history, inventory = key.config_ref, cluster.history, cluster.inventory
     exists = config in cluster.configs or cluster.launchers(key)
-    fields = state_fields(cluster, key, allocator.shares.desired(key) if exists else ())
+    desired = allocator.shares.desired(key) if exists else ()
+    fields = state_fields(cluster, key, desired, allocator.sleepers.pools.demand(key).launchers)
     state = KeyState(*fields)
     revision, launchers, refusal = state.revision, state.launchers, history.refusals.get(key)
     groups = cluster.group_writes.laid_over(key, cluster.groups(key))
     staging = _staging(key, cluster, allocator, pacer) if revision else None
     uses_groups = groups or _is_gang(revision) or (staging and _is_gang(staging.revision))
-    with_models = (each for each in launchers if each.models is Models.SOME and each.live)
-    sleepers = [(x, each) for x in with_models for each in inventory.sleepers(x) or ()]
+    with_models = [each for each in launchers if each.models is Models.SOME and each.live]
+    sleepers = [each for x in with_models for each in inventory.sleepers(x) or ()]
     elsewhere = 0
     if revision and refusal and any(each.template_hash != revision.hash for each in launchers):
         replaced = cluster.occupancy.nodes_with(config, revision.hash)
@@ -43,10 +42,9 @@ def build_snapshot(
         orphans=history.orphans.get(key, ()),
         target=allocator.target(key),
         sleepers=len(sleepers),
-        sleep_memory=sum(starmap(inventory.memory_of, sleepers)),
-        abandoned=[uid for uid, x in history.strays.items() if x.abandoned]
-        if history.strays
-        else (),
+        sleep_memory=sum(cluster.profiles.size(config, each.digest).amount for each in sleepers),
+        held={each.uid: cluster.profiles.held_by(each) for each in with_models},
+        loads=_loads(key, launchers, cluster),
         steering=_steering(key, launchers, cluster) if cluster.is_steered(key) else None,
         rollout_denial=pacer.denial(key, staged=False),
         replaced_elsewhere=elsewhere,
@@ -68,8 +66,20 @@ def _staging(
     refusal, backoff = history.refusal(own, revision.hash), history.backoffs.get(own)
     backoff = backoff if backoff and backoff.template_hash == revision.hash else None
     denial = pacer.denial(key, staged=True)
-    proven, carry = pacer.is_proven_for(key), allocator.carrying.state(key)
-    return Staging(config.name, revision, refusal, denial, backoff, proven, carry)
+    proven, canary = pacer.is_proven_for(key), allocator.sleepers.stagings.canary(key)
+    for_preloading = allocator.sleepers.pools.demand(key, staged=True).launchers
+    return Staging(config.name, revision, refusal, denial, backoff, proven, canary, for_preloading)
+
+
+def _loads(key: Key, launchers: tuple[Launcher, ...], cluster: Cluster) -> dict[str, LoadState]:
+    loads, has_preloaders = {}, bool(cluster.preloads.on(key.node))
+    for launcher in launchers:
+        if has_preloaders and (pod := cluster.preloads.of(launcher)):
+            is_signed = cluster.inventory.shows(launcher, pod.sleepers().get(launcher.uid))
+            loads[launcher.uid] = LoadState(pod, pod.ref in cluster.preloads.stopping, is_signed)
+        elif launcher.preloader:
+            loads[launcher.uid] = LoadState(None)
+    return loads
 
 
 def _steering(key: Key, launchers: tuple[Launcher, ...], cluster: Cluster) -> dict[str, Steering]:
@@ -77,6 +87,6 @@ def _steering(key: Key, launchers: tuple[Launcher, ...], cluster: Cluster) -> di
     for launcher in launchers:
         contents = cluster.inventory.contents.get(launcher.uid)
         if launcher.idle and (contents or launcher.steering_labels or labels.get(launcher.uid)):
-            known, order = contents.known if contents else (), cluster.gpus.order(key.node)
-            steering[launcher.uid] = Steering(labels.get(launcher.uid, ()), known, order)
+            known = contents.known if contents else ()
+            steering[launcher.uid] = Steering(labels.get(launcher.uid, ()), known)
     return steering

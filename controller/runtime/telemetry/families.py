@@ -17,7 +17,7 @@ from controller.engine.scheduling.scheduler import PLAN_QUEUE
 from controller.engine.scheduling.stats import QueueStats
 from controller.engine.term import Term
 from controller.engine.writes import Lane
-from controller.model.preloads import Status
+from controller.model.preload_jobs import Status
 from controller.model.quantity import UNIT
 from controller.planning.plans import Phase
 from controller.reporting.counts import CountIndex
@@ -200,7 +200,8 @@ class Families:
         yield from (counts, looping)
 
     def spares(self, fleet: Cluster, term: Term) -> Iterator[Metric]:
-        labels, stock = self._labels("namespace", "lcfg_name"), term.context.allocator.stock
+        labels = self._labels("namespace", "lcfg_name")
+        index, results = term.context.allocator.sleepers.index, term.preloaders.results
         wanted = _gauge("spares_wanted", "Spares that models should have.", [*labels, "kind"])
         missing = _gauge("spares_missing", "Those that they lack.", [*labels, "kind"])
         loads = CounterMetricFamily(
@@ -209,18 +210,18 @@ class Families:
         seconds = CounterMetricFamily(
             "fma_populator_preload_gpu_seconds", "GPU time that preloaders held.", labels=labels
         )
-        term.preloaders.forget_deleted_configs()
+        results.forget_deleted_configs()
         for config in (ref for ref, each in fleet.configs.items() if not each.options.is_next):
             values = self._labels(*config)
-            wishes = [stock.wishes[ref] for ref in stock.by_config.get(config, ())]
+            desired = [index.desired[x] for x in index.by_config.get(config, ()) if not x.staged]
             for kind, is_declared in (("declared", True), ("learnt", False)):
-                own = [each for each in wishes if each.declared == is_declared]
-                lacking = (max(each.spares - stock.held[each.model.ref], 0) for each in own)
-                wanted.add_metric([*values, kind], sum(each.spares for each in own))
+                own = [each for each in desired if each.declared == is_declared]
+                lacking = (max(each.wanted - index.total(each.id).available, 0) for each in own)
+                wanted.add_metric([*values, kind], sum(each.wanted for each in own))
                 missing.add_metric([*values, kind], sum(lacking))
             for status in Status:
-                loads.add_metric([*values, status.value], term.preloaders.results[config, status])
-            seconds.add_metric(values, term.preloaders.gpu_seconds.get(config, 0.0))
+                loads.add_metric([*values, status.value], results.counts[config, status])
+            seconds.add_metric(values, results.gpu_seconds.get(config, 0.0))
         yield from (wanted, missing, loads, seconds)
 
     def _policies(self, fleet: Cluster) -> Iterator[Metric]:

@@ -92,10 +92,17 @@ class PodWriter:
             return Outcome(write, Failure(FailureKind.TRANSIENT, problem))
         # If the binder has touched the Pod since we saw it idle, the server refuses this.
         preconditions = {"uid": launcher.uid, "resourceVersion": str(launcher.version)}
+        options: Json = {
+            "apiVersion": "v1",
+            "kind": "DeleteOptions",
+            "preconditions": preconditions,
+        }
+        if action.is_urgent:
+            options["gracePeriodSeconds"] = 1
         await self._client.send(
             "DELETE",
             PODS.path(key.namespace, launcher.name),
-            {"apiVersion": "v1", "kind": "DeleteOptions", "preconditions": preconditions},
+            options,
             needed_for=f"deleting Pods in {key.namespace}",
             outlasts_stop=True,
         )

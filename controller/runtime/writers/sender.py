@@ -5,7 +5,7 @@ import msgspec
 from cache.clock import Clock
 from cache.errors import ApiError
 from cache.protocol import Page, identify, read_reply
-from cache.resources import PODS
+from cache.resources import PODS, Resource
 from controller.engine.writes import (
     CreatePreloader,
     DeletePreloader,
@@ -15,10 +15,12 @@ from controller.engine.writes import (
     PatchStatus,
     PutBudget,
     ReadColumns,
+    ReadMemory,
     Write,
 )
 from controller.model.fields import Json
 from controller.model.occupants import decode_occupant
+from controller.model.pod_metrics import decode_pod_memory
 from controller.model.wire import split_custom, version_number
 from controller.planning.actions import DeleteGroup, PutGroup
 from controller.runtime.failures import failure_from
@@ -30,6 +32,7 @@ from controller.runtime.writers.pods import PodWriter
 from controller.state.options import Options
 
 _AS_TABLE = {"Accept": "application/json;as=Table;v=v1;g=meta.k8s.io"}
+_POD_METRICS = Resource("metrics.k8s.io/v1beta1", "pods")
 _RESOURCES = {"config": CONFIGS, "policy": POLICIES}
 
 
@@ -70,6 +73,8 @@ class Sender:
                     return Outcome(write)
                 case ListPods():
                     return await self._list_pods(write)
+                case ReadMemory():
+                    return await self._read_memory(write, request)
                 case PatchSelector():
                     path = DEVICE_CLASSES.path(name=write.name)
                     identify(await self._client.send("PATCH", path, write.body))
@@ -115,6 +120,11 @@ class Sender:
         page = read_reply(_PAGE.decode, await self._client.send("GET", PODS.path(), query=query))
         occupants = tuple(read_reply(decode_occupant, each) for each in page.items or ())
         return Outcome(write, occupants=occupants)
+
+    async def _read_memory(self, write: Write, request: ReadMemory) -> Outcome:
+        path = _POD_METRICS.path(request.launcher.namespace, request.launcher.name)
+        memory, at = read_reply(decode_pod_memory, await self._client.send("GET", path))
+        return Outcome(write, memory=memory, sampled_at=at)
 
     async def _patch_status(self, write: Write, request: PatchStatus) -> Outcome:
         resource, namespace = _RESOURCES[request.kind], write.scope.namespace

@@ -1,0 +1,92 @@
+"""Asks the metrics API for the memory of one sleeper of each model. The API is optional."""
+
+from cache.backoff import doubling
+from controller.engine.context import Context, Retry
+from controller.engine.scheduling.scheduler import Work
+from controller.engine.writes import Lane, Outcome, Priority, ReadMemory, Subject, Write
+from controller.model.names import Ref
+from controller.model.pods import Launcher
+from controller.model.quantity import MIB
+from controller.state.profiles import SizeSource
+
+# A sample from the very second of the sleep may have been taken before its end.
+_SETTLING_SECONDS = 5.0
+# metrics-server takes a sample every 15 to 60 s.
+_FIRST_RETRY, _LONGEST_RETRY = 20.0, 6 * 3600.0
+
+
+class Measurements:
+    def __init__(self, context: Context) -> None:
+        self._context, self._cluster = context, context.cluster
+        self._sleepers = context.allocator.sleepers
+        self._retries: dict[Subject, tuple[int, float]] = {}  # each with its attempts and next time
+
+    def refresh(self) -> None:
+        wanted, self._sleepers.to_measure = self._sleepers.to_measure, set()
+        for config, digest in sorted(wanted):
+            scope = Subject(Lane.MEASUREMENTS, config.namespace, f"{config.name}/{digest}")
+            if scope not in self._context.scheduler.timers:
+                self._context.scheduler.mark(scope, Priority.CONTROL)
+
+    def plan(self, scope: Subject, cause: Priority, now: float) -> Work:
+        config, digest = _model_of(scope)
+        if not self._cluster.inventory.holders(config.namespace, digest):
+            self._retries.pop(scope, None)
+            self._sleepers.asked.discard((config, digest))
+        if self._sample(scope) is None:
+            return Work()
+        due_at = self._retries.get(scope, (0, now))[1]
+        return Work(Priority.CONTROL) if now >= due_at else Work(None, due_at)
+
+    def begin(self, scope: Subject, priority: Priority, now: float) -> Write | None:
+        launcher = self._sample(scope)
+        return Write(scope, ReadMemory(launcher), priority, launcher.name) if launcher else None
+
+    def record(self, outcome: Outcome, now: float) -> Retry | None:
+        scope, request, cluster = outcome.write.scope, outcome.write.request, self._cluster
+        assert isinstance(scope, Subject) and isinstance(request, ReadMemory)
+        config, digest = _model_of(scope)
+        if (config, digest) not in self._sleepers.asked:
+            self._sleepers.asked.add((config, digest))
+            cluster.history.relearnt.add((config, digest))
+        held, size = (
+            cluster.inventory.instances(request.launcher),
+            cluster.profiles.size(config, digest),
+        )
+        is_fresh = len(held) == 1 and outcome.sampled_at >= held[0].last_used + _SETTLING_SECONDS
+        # A figure below what the log allows cannot include the pinned memory.
+        is_possible = size.source is SizeSource.DECLARED or outcome.memory >= size.least
+        if outcome.failure is None and is_fresh and is_possible and outcome.memory >= MIB:
+            cluster.history.learn(
+                config, digest, measured_mebibytes=min(outcome.memory // MIB, 2**26)
+            )
+            self._retries.pop(scope, None)
+        else:
+            attempts = self._retries.get(scope, (0, now))[0] + 1
+            self._retries[scope] = attempts, now + doubling(attempts, _FIRST_RETRY, _LONGEST_RETRY)
+        return None
+
+    def _sample(self, scope: Subject) -> Launcher | None:
+        """Returns the launcher that has held only this model for longest, if it needs a size."""
+        config, digest = _model_of(scope)
+        cluster, inventory = self._cluster, self._cluster.inventory
+        if cluster.profiles.size(config, digest).source is SizeSource.MEASURED:
+            return None
+        found = []
+        for uid in inventory.holders(config.namespace, digest):
+            contents = inventory.contents[uid]
+            launcher = cluster.occupancy.launcher(contents.key, uid)
+            if launcher is None or not launcher.idle or not launcher.ready or launcher.preloader:
+                continue
+            if (
+                contents.running
+                and len(contents.running) == 1
+                and contents.key.config_ref == config
+            ):
+                found.append((contents.running[0].last_used, uid, launcher))
+        return min(found)[2] if found else None
+
+
+def _model_of(scope: Subject) -> tuple[Ref, str]:
+    config, _, digest = scope.name.partition("/")
+    return Ref(scope.namespace, config), digest
