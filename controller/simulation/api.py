@@ -16,6 +16,7 @@ from controller.engine.writes import (
     PatchStatus,
     PutBudget,
     ReadColumns,
+    ReadMemory,
     TryPod,
     Write,
 )
@@ -27,8 +28,8 @@ from controller.model.fields import Json
 from controller.model.instances import decode_saved
 from controller.model.pod_groups import PodGroup
 from controller.model.pods import Launcher, decode_as_launcher
+from controller.model.preload_jobs import Job
 from controller.model.preloaders import Preloader
-from controller.model.preloads import Job
 from controller.planning.actions import (
     Create,
     Delete,
@@ -53,6 +54,8 @@ class Api:
         """Changes a new launcher before it is stored."""
         self.may_list = True
         """Whether the engine may list a node's Pods."""
+        self.measure: Callable[[Launcher], int] | None = None
+        """The metrics API, if there is one."""
         self._store, self._agenda, self._patch_lag = store, store.agenda, patch_lag
 
     def send(self, write: Write) -> None:
@@ -105,7 +108,11 @@ class Api:
                 self._select(store.get(DeviceClass, "", write.name), body)
             case ListPods() if self.may_list:
                 return Outcome(write, occupants=store.pods_on(write.name))
-            case ListPods():
+            case ReadMemory(launcher) if self.measure and launcher.name in store.launchers:
+                return Outcome(write, memory=self.measure(launcher), sampled_at=self._agenda.now)
+            case ReadMemory() if self.measure:
+                return Outcome(write, _CONFLICT)
+            case ListPods() | ReadMemory():
                 return Outcome(write, _FORBIDDEN)
             case PutBudget(existing) if existing and not body:
                 store.remove(existing)
@@ -149,8 +156,11 @@ def _patched(launcher: Launcher, metadata: Json) -> Json:
     for name, text in metadata.get("annotations", {}).items():
         match name:
             case names.INVENTORY:
-                fields["inventory"] = decode_saved(text).instances if text else None
-                fields["gpu_order"] = decode_saved(text).order if text else ()
+                fields["inventory"] = decode_saved(text) if text else None
+            case names.CONFIG_HASH:
+                fields["config_hash"] = text or ""
+            case names.LOADING:
+                fields["preloader"] = (text or "").removeprefix("v1 ")
             case names.SCALE_DOWN_MARK:
                 fields["allows_scale_down"] = bool(text)
     if "ownerReferences" in metadata:

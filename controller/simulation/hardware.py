@@ -32,6 +32,7 @@ class Model(NamedTuple):
     load: float
     wake: float
     utilization: float
+    error: str
 
 
 class Hardware:
@@ -48,7 +49,7 @@ class Hardware:
         given, stored = self.traits.get(ref, Traits()), self._store.get(ServerConfig, *ref)
         size = given.size or (stored and stored.preload.sleep_memory) or _USUAL_SIZE
         load, wake = given.load or self.times.load, given.wake or self.times.wake
-        return Model(size, load, wake, _utilization(options))
+        return Model(size, load, wake, _utilization(options), given.error)
 
     def gpu_mebibytes(self, name: str) -> int:
         node = self._store.get(Node, "", name)

@@ -12,9 +12,11 @@ from controller.model.names import Ref
 from controller.model.pods import Launcher, Models
 from controller.sandbox.instances import Instance, State, signature
 from controller.simulation.agenda import Gauge
-from controller.simulation.hardware import Hardware, Model
+from controller.simulation.hardware import GIB, Hardware, Model
 from controller.simulation.scheduler import refusal
 from controller.simulation.store import Store
+
+_EMPTY_LAUNCHER = GIB * 6 // 10
 
 
 @dataclass(eq=False)
@@ -39,7 +41,7 @@ class LauncherPods:
         self.number, self.memory = Gauge(store.agenda), Gauge(store.agenda)
         self.out_of_memory = 0
         self.on_change: Callable[[str], None] = lambda node: None
-        """Told the node of a launcher that becomes Ready, restarts or goes."""
+        """Told the node of a launcher that becomes Ready, restarts, hides, shows or goes."""
         self._store, self._agenda, self._hardware = store, store.agenda, hardware
         store.watchers.append(self._watch)
 
@@ -58,7 +60,8 @@ class LauncherPods:
 
         def finish() -> None:
             if pod.exists and instance in pod.instances:
-                self.set_state(pod, instance.id, "awake" if self.fits(pod, instance) else "stopped")
+                works = self.fits(pod, instance) and not model.error
+                self.set_state(pod, instance.id, "awake" if works else "stopped")
             then()
 
         pod.models[instance.id] = model
@@ -88,9 +91,13 @@ class LauncherPods:
         self.out_of_memory += 1
         self._hold(pod, [])
         unready = {"ready_since": None, "unready_since": self._agenda.now, "serving": False}
-        self.update(pod, restarts=pod.record.restarts + 1, **unready)
+        self.update(pod, restarts=pod.record.restarts + 1, out_of_memory=True, **unready)
         self._agenda.after(self._hardware.times.boot, partial(self._boot, pod))
         self._agenda.after(0, partial(self.on_change, pod.record.node))
+
+    def measure(self, launcher: Launcher) -> int:
+        """Returns the memory that the metrics API shows for a launcher."""
+        return sum(self.by_name[launcher.name].pinned.values()) or _EMPTY_LAUNCHER
 
     def weigh(self, node: str) -> None:
         """Brings the account of a node's memory and GPUs up to date."""
@@ -119,8 +126,10 @@ class LauncherPods:
         for record, sign in ((old, -1), (new, 1)):
             if isinstance(record, Launcher) and record.scheduled_at is not None:
                 self.number.add(sign)
-        if isinstance(new, Launcher) and old:
+        if isinstance(new, Launcher) and isinstance(old, Launcher):
             self.by_name[new.name].record = new
+            if old.config_hash != new.config_hash:
+                self._agenda.after(0, partial(self.on_change, new.node))
         elif isinstance(new, Launcher):
             limit = self._store.memory_limits.get(new.uid, math.inf)
             self.by_name[new.name] = LauncherPod(new, limit)

@@ -16,7 +16,6 @@ from controller.model.configs import Config
 from controller.model.fields import InvalidError
 from controller.model.instances import Binding
 from controller.model.names import Ref
-from controller.model.nodes import Node
 from controller.model.placements import Placement
 from controller.model.requesters import InactiveRequester, Requester
 from controller.model.server_configs import ServerConfig
@@ -25,8 +24,8 @@ from controller.sandbox.instances import Instance, choose
 from controller.simulation.launchers import LauncherPod, LauncherPods
 from controller.simulation.loads import Arrival
 from controller.simulation.scenario import Scenario
-from controller.simulation.scheduler import Scheduler
-from controller.simulation.store import Store
+from controller.simulation.scheduler import NO_GPUS, Scheduler
+from controller.simulation.store import Store, gpu_requests
 
 # Until the binder repeats a wake, or a Deployment replaces a requester.
 _RETRY_SECONDS = 5.0
@@ -95,15 +94,19 @@ class Requesters:
     def _new_pod(self, arrival: Arrival) -> Requester:
         name, (namespace, model) = f"requester-{self._agenda.number()}", arrival.model
         stored = self._store.get(ServerConfig, *arrival.model)
-        placement = Placement(arrival.gpus or (stored.gpus if stored else 1))
-        return Requester(namespace, "", name, name, model, placement=placement)
+        gpus, has_claims = (
+            arrival.gpus or (stored.gpus if stored else 1),
+            self._scenario.gpu_order == "dra",
+        )
+        pod = Requester(namespace, "", name, name, model, placement=Placement(gpus))
+        requests = gpu_requests(0 if has_claims else gpus)
+        return structs.replace(pod, requests=requests, has_claims=has_claims)
 
     def _create(self, visit: Visit) -> None:
         self.visits[visit.pod.uid] = visit
         if not self._place(visit):
-            self._store.put(
-                InactiveRequester(visit.pod, self._agenda.now, waiting="Insufficient GPUs")
-            )
+            now = self._agenda.now
+            self._store.put(InactiveRequester(visit.pod, now, waiting=NO_GPUS, unschedulable=True))
             self._pending.setdefault(visit.pod.placement.gpus, deque()).append(visit)
 
     def _recreate(self, visit: Visit) -> None:
@@ -133,8 +136,6 @@ class Requesters:
         if isinstance(new, Config | ServerConfig):
             for node in self._on_node:
                 self._agenda.after(0, partial(self._look_at, node))
-        if isinstance(new, Node) and self._pending:
-            self._agenda.after(0, self.retry_pending)
 
     def _drop_outdated(self, old: ServerConfig, new: ServerConfig) -> None:
         """Deletes a model's sleepers if its `modelServerConfig` was edited."""

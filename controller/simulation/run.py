@@ -1,6 +1,7 @@
 """One simulation, from an empty fleet to the last start."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,6 +16,7 @@ from controller.model.fields import Json
 from controller.model.names import Ref
 from controller.model.nodes import decode_node
 from controller.reporting.rollouts import staging_of
+from controller.reporting.spares import survey_spares
 from controller.simulation.agenda import Gauge
 from controller.simulation.loads import Arrival
 from controller.simulation.requesters import Visit
@@ -49,7 +51,12 @@ class Played(NamedTuple):
 class Simulation(World):
     def __init__(self, scenario: Scenario, began: float) -> None:
         options = replace(scenario.options, bound_launcher_budget=False)
-        setup = Setup(status_interval=_LEAD_SECONDS, release="simulation", seed=str(scenario.seed))
+        setup = Setup(
+            status_interval=_LEAD_SECONDS,
+            node_pods_interval=math.inf,
+            release="simulation",
+            seed=str(scenario.seed),
+        )
         super().__init__(replace(scenario, options=options), setup, began - _LEAD_SECONDS)
         self._began = began
         self._edited_at: float | None = None
@@ -124,10 +131,9 @@ class Simulation(World):
 
     def _lacking_spares(self) -> dict[Ref, str]:
         assert self.engine.term
-        allocator = self.engine.term.context.allocator
-        wishes, held = allocator.stock.wishes, allocator.stock.held
-        short = (ref for ref in sorted(wishes) if held[ref] < wishes[ref].spares)
-        return {ref: allocator.dispatcher.why_short(wishes[ref], self.agenda.now) for ref in short}
+        room, models = self.engine.term.context.allocator.sleepers, self.engine.cluster.inventory
+        found = survey_spares(room, models.server_configs, self.agenda.now)
+        return {ref: each.why_missing for ref, each in found.items() if each.why_missing}
 
 
 def gpus_by_node(scenario: Scenario) -> dict[str, int]:

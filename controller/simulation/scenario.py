@@ -23,6 +23,10 @@ class Times(NamedTuple):
     """FMA's sidecar polls every 2 s."""
     preloader: float = 3.0
     """From its scheduling to its first call."""
+    sleep: float = 0.0
+    """What a preloader's sleep call adds to `load`."""
+    stop: float = 1.0
+    """From a preloader's deletion to the end of its instances and of its Pod."""
 
 
 class Traits(NamedTuple):
@@ -32,6 +36,8 @@ class Traits(NamedTuple):
     """The host memory of a sleeper, in billionths. Else its `sleep-memory`, else 31 GiB."""
     load: float = 0.0
     wake: float = 0.0
+    error: str = ""
+    """With which each of its loads fails."""
 
 
 class Rollout(NamedTuple):
@@ -58,3 +64,4 @@ class Scenario:
     selects_any_node: bool = False
     """For made-up nodes, which have none of the labels that the objects select by."""
     traits: Mapping[Ref, Traits] = field(default_factory=dict)
+    has_metrics_api: bool = True

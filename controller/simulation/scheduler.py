@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from random import Random
 
 from controller.allocation.fit import is_being_emptied
@@ -18,6 +19,7 @@ from controller.sandbox.objects import gpu_uuid
 from controller.simulation.scenario import Scenario
 from controller.simulation.store import Store
 
+NO_GPUS = "1 Insufficient nvidia.com/gpu."
 _UUID = re.compile(r"GPU-[-\w]+")
 
 
@@ -46,9 +48,10 @@ class Scheduler:
     def __init__(self, store: Store, scenario: Scenario) -> None:
         self.gpus: dict[str, list[str]] = {}
         self.free: dict[str, set[str]] = {}
+        self.on_release: Callable[[], None] = lambda: None
         self._store, self._order = store, scenario.gpu_order
         self._random = Random(f"{scenario.seed} scheduler")
-        self._open: dict[str, bool] = {}  # whether each node takes new Pods
+        self.is_open: dict[str, bool] = {}  # whether each node takes new Pods
         self._claims: dict[tuple[str, ...], DeviceClaim] = {}  # by their GPUs
         self._selected: dict[Ref | None, set[str]] = {}
         """The GPUs of each model's DeviceClass, and under None of the uncrowded one."""
@@ -65,7 +68,7 @@ class Scheduler:
                 for label in pod.steering_labels
             )
             for node, free in self.free.items()
-            if len(free) >= gpus and self._open[node]
+            if len(free) >= gpus and self.is_open[node]
         }
         best = max(scores.values(), default=None)
         return self._random.choice([x for x in scores if scores[x] == best]) if scores else None
@@ -104,6 +107,7 @@ class Scheduler:
         self.free[node].update(gpus)
         if claim := self._claims.pop(gpus, None):
             self._store.remove(claim)
+        self._store.agenda.after(0, self.on_release)
 
     def _watch(self, old: Record | None, new: Record | None) -> None:
         if isinstance(new, DeviceClass):
@@ -112,6 +116,7 @@ class Scheduler:
             taken = set(self.gpus.get(new.name, ())) - self.free.get(new.name, set())
             self.gpus[new.name] = [gpu_uuid(new.name, index) for index in range(gpus_of(new))]
             self.free[new.name] = set(self.gpus[new.name]) - taken
-            self._open[new.name] = not is_being_emptied(new)
+            self.is_open[new.name] = not is_being_emptied(new)
+            self._store.agenda.after(0, self.on_release)
         elif isinstance(old, Node):
-            self._open[old.name] = False
+            self.is_open[old.name] = False

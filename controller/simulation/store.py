@@ -10,12 +10,15 @@ from msgspec import structs
 from controller.engine.changes import Record
 from controller.engine.engine import Engine
 from controller.launcher.template import Template, memory_limit
+from controller.model import names
 from controller.model.devices import DeviceClaim
 from controller.model.fields import Json
 from controller.model.occupants import Occupant, decode_occupant
 from controller.model.pods import Launcher, decode_pod
 from controller.model.preloaders import Preloader
+from controller.model.quantity import UNIT
 from controller.model.requesters import InactiveRequester, Requester
+from controller.model.requests import PODS, Requests
 from controller.simulation.agenda import Agenda
 
 R = TypeVar("R", bound=Record)
@@ -44,6 +47,8 @@ class Store:
         """Each is told of every change, after the engine."""
         self._on_node: dict[str, dict[str, Launcher]] = {}
         self._occupants: dict[str, Occupant] = {}
+        self._gpu_pods: dict[str, dict[str, Occupant]] = {}
+        """Requesters and preloaders, by node and UID."""
 
     def get(self, kind: type[R], namespace: str, name: str) -> R | None:
         is_pod = kind in (Launcher, Requester, InactiveRequester, Preloader)
@@ -73,7 +78,9 @@ class Store:
         encoded = encode_pod(body, namespace)
         record = decode_pod(encoded)
         assert isinstance(record, Launcher)
-        self._occupants[record.uid] = decode_occupant(encoded)
+        self._occupants[record.uid] = structs.replace(
+            decode_occupant(encoded), created=self.agenda.now
+        )
         self.memory_limits[record.uid] = memory_limit(template) if template else math.inf
         return structs.replace(record, created=self.agenda.now, uncontrolled_owner="")
 
@@ -81,11 +88,14 @@ class Store:
         return list(self._on_node.get(node, {}).values())
 
     def occupant(self, pod: Launcher) -> Occupant:
-        return self._occupants.get(pod.uid) or Occupant(pod.uid, pod.namespace, pod.requests)
+        return self._occupants.get(pod.uid) or Occupant(
+            pod.uid, pod.namespace, pod.requests, created=pod.created
+        )
 
     def pods_on(self, node: str) -> tuple[Occupant, ...]:
         placed = (each for each in self.launchers_on(node) if each.scheduled_at is not None)
-        return (*map(self.occupant, placed), *self.other_pods.get(node, ()))
+        gpu_pods = self._gpu_pods.get(node, {}).values()
+        return (*map(self.occupant, placed), *gpu_pods, *self.other_pods.get(node, ()))
 
     def replace_engine(self) -> None:
         """Crashes the engine. The new one has seen every object, and does not lead yet."""
@@ -99,9 +109,31 @@ class Store:
             del self.launchers[old.name], self._on_node[old.node][old.name]
         if isinstance(new, Launcher):
             self.launchers[new.name] = self._on_node.setdefault(new.node, {})[new.name] = new
+        if before := _gpu_pod(old):
+            self._gpu_pods[before[0]].pop(before[1].uid, None)
+        if after := _gpu_pod(new):
+            self._gpu_pods.setdefault(after[0], {})[after[1].uid] = after[1]
         self.agenda.change(old, new)
         for watcher in self.watchers:
             watcher(old, new)
+
+
+def gpu_requests(gpus: int) -> Requests:
+    """Returns the requests of a Pod that takes only its slot, and GPUs from a device plugin."""
+    return ((names.NVIDIA_GPU, gpus * UNIT), (PODS, UNIT)) if gpus else ((PODS, UNIT),)
+
+
+def _gpu_pod(pod: Record | None) -> tuple[str, Occupant] | None:
+    """Returns the node of a requester or a preloader that is on one, and what a list shows."""
+    if isinstance(pod, Requester) and pod.node:
+        return pod.node, Occupant(pod.uid, pod.namespace, pod.requests, created=pod.scheduled_at)
+    if isinstance(pod, Preloader) and pod.scheduled and not pod.finished:
+        requests, labels = (
+            gpu_requests(0 if pod.job.expected else pod.job.gpus),
+            {names.PRELOADER: "true"},
+        )
+        return pod.job.node, Occupant(pod.uid, pod.namespace, requests, labels, created=pod.created)
+    return None
 
 
 def encode_pod(body: Json, namespace: str) -> bytes:

@@ -47,7 +47,7 @@ def scenario(models, preloads, utilization, **given):
     """Only the modelled cluster knows the size of a sleeper."""
     names, notes = [f"m{x}" for x in range(models)], {"preload": "auto"} if preloads else {}
     config = objects.config("c", container=LAUNCHER, annotations=notes, max_instances=1)
-    share = f"--gpu-memory-utilization {utilization}"
+    share = f"--enable-sleep-mode --gpu-memory-utilization {utilization}"
     served = [objects.server_config(x, "c", options=f"--model {x} {share}") for x in names]
     return Scenario(
         [objects.node(f"n{number}", *H100S) for number in range(4)],

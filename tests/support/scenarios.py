@@ -8,7 +8,7 @@ from controller.simulation.scenario import Scenario
 from tests.support.launchers import with_options
 
 BEGAN = 1_767_571_200.0
-ROOMY = "--gpu-memory-utilization 0.5"
+ROOMY = "--enable-sleep-mode --gpu-memory-utilization 0.5"
 """It leaves room for 20 sleepers on a GPU."""
 
 
@@ -34,7 +34,7 @@ def scenario(nodes, gpus, models, *, spares=None, config=None, total=None, insta
         [in_namespace(objects.config("c", annotations=config, max_instances=instances))],
         [in_namespace(objects.policy("p", {"c": gpus}, annotations=notes))],
         list(map(in_namespace, served)),
-        **{"gpu_order": "lowest"} | given,
+        **given,
     )
 
 

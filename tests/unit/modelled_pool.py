@@ -9,6 +9,7 @@ from controller.engine.context import Setup
 from controller.model import names
 from controller.model.names import Ref
 from controller.model.occupants import Occupant
+from controller.model.preloaders import Preloader
 from controller.model.quantity import UNIT
 from controller.model.server_configs import decode_server_config
 from controller.sandbox import objects
@@ -28,7 +29,12 @@ class ModelledPool(Pool):
         )
         self.world = World(given, Setup(release="test"), now)
         self._attach(self.world.store, self.world.api)
-        self._held = {}
+        self._held, self.jobs = {}, []
+        self.store.watchers.append(self._note_job)
+
+    def _note_job(self, old, new):
+        if isinstance(new, Preloader) and not old:
+            self.jobs.append(new.job)
 
     # Objects
 
@@ -38,7 +44,7 @@ class ModelledPool(Pool):
 
     def set_model(self, name, options=None, config="c", namespace="ns", port=8005, **annotations):
         """`sleep_memory="8Gi"` gives it our annotation `sleep-memory`."""
-        options = options or f"--model {name} --gpu-memory-utilization 0.85"
+        options = options or f"--model {name} --enable-sleep-mode --gpu-memory-utilization 0.85"
         item = with_options(objects.server_config(name, config, port, options), **annotations)
         self.world.put_model(model := decode_server_config(builders.encoded(item, namespace)))
         return model
@@ -74,7 +80,7 @@ class ModelledPool(Pool):
         if not self.world.has_dra:
             amounts[names.NVIDIA_GPU] = gpus * UNIT
         requests = tuple(sorted((name, amount) for name, amount in amounts.items() if amount))
-        pod = Occupant(f"other{next(self._versions)}", "batch", requests)
+        pod = Occupant(f"other{next(self._versions)}", "batch", requests, created=self.now)
         self._held[pod.uid] = node, self.world.scheduler.take(node, gpus, pod.uid)
         assert self._held[pod.uid][1] is not None, "too few GPUs are free"
         self.other_pods.setdefault(node, []).append(pod)
@@ -86,7 +92,30 @@ class ModelledPool(Pool):
         self.other_pods[node].remove(pod)
         self.world.scheduler.release(node, gpus)
         self.world.launchers.schedule(node)
-        self.world.requesters.retry_pending()
+
+    # Faults
+
+    def kill(self, launcher, instance):
+        self.world.launchers.set_state(launcher, instance.id, "stopped")
+
+    def break_nvidia_smi(self, node):
+        self.world.preloaders.node_faults[node] = (
+            "nvidia-smi failed: Driver/library version mismatch"
+        )
+
+    def repair(self, node):
+        del self.world.preloaders.node_faults[node]
+
+    def force_delete(self, preloader):
+        """Its GPUs are free at once, and its instances stay."""
+        self.remove(preloader)
+
+    def preempt(self, preloader):
+        """The scheduler deletes it with a grace period."""
+        self.store.update(preloader, terminating=True)
+
+    def lose_metrics_api(self):
+        self.api.measure = None
 
     # Driving
 
@@ -113,6 +142,9 @@ class ModelledPool(Pool):
             for each in pod.instances
             if model in (None, each.model) and state in (None, each.state)
         ]
+
+    def preloaders(self):
+        return [each.record for each in self.world.preloaders.pods.values()]
 
     def sleepers(self, model=None):
         return self.instances(model, "asleep")

@@ -146,7 +146,7 @@ class Pool:
     def add_other_pod(self, node, gibibytes):
         """One that is no launcher, so that only a list of the node's Pods shows it."""
         requests = (("memory", gibibytes * GIB),)
-        pod = Occupant(f"other{next(self._versions)}", "batch", requests)
+        pod = Occupant(f"other{next(self._versions)}", "batch", requests, created=self.now)
         self.other_pods.setdefault(node, []).append(pod)
 
     def schedule(self, node):

@@ -75,14 +75,14 @@ def test_a_stopped_instance_is_told_apart_and_the_search_is_bounded():
     ids=range(5),
 )
 def test_garbled_annotations_decode_to_nothing(text):
-    assert decode_saved(text).instances == ()
+    assert decode_saved(text) == ()
     assert decode_binding("Ii", text) is None
 
 
 def test_the_largest_inventory_that_we_write_can_be_read():
     largest = Instance("i" * 64, "m" * 253, "d" * 16, ("g" * 80,) * 64, 2**31, 2**35)
     inventory = (largest,) * MOST_INSTANCES
-    assert decode_saved(encode_inventory(inventory)).instances == inventory
+    assert decode_saved(encode_inventory(inventory)) == inventory
 
 
 def last_uses(pool):

@@ -21,7 +21,7 @@ metadata:
   annotations: {populator.fma.llm-d.ai/sleep-memory: 16Gi}
 spec:
   launcherConfigName: vllm
-  modelServerConfig: {port: 8005, options: --model chat --gpu-memory-utilization 0.85}
+  modelServerConfig: {port: 8005, options: --model chat --enable-sleep-mode --gpu-memory-utilization 0.85}
 ---
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: InferenceServerConfig
@@ -30,7 +30,7 @@ metadata:
   annotations: {populator.fma.llm-d.ai/sleep-memory: 16Gi}
 spec:
   launcherConfigName: vllm
-  modelServerConfig: {port: 8006, options: --model code --gpu-memory-utilization 0.85}
+  modelServerConfig: {port: 8006, options: --model code --enable-sleep-mode --gpu-memory-utilization 0.85}
 ---
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: InferenceServerConfig
@@ -39,7 +39,7 @@ metadata:
   annotations: {populator.fma.llm-d.ai/sleep-memory: 16Gi}
 spec:
   launcherConfigName: vllm
-  modelServerConfig: {port: 8007, options: --model search --gpu-memory-utilization 0.85}
+  modelServerConfig: {port: 8007, options: --model search --enable-sleep-mode --gpu-memory-utilization 0.85}
 ---
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: InferenceServerConfig
@@ -48,7 +48,7 @@ metadata:
   annotations: {populator.fma.llm-d.ai/sleep-memory: 16Gi}
 spec:
   launcherConfigName: vllm
-  modelServerConfig: {port: 8008, options: --model summary --gpu-memory-utilization 0.85}
+  modelServerConfig: {port: 8008, options: --model summary --enable-sleep-mode --gpu-memory-utilization 0.85}
 ---
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: InferenceServerConfig
@@ -57,7 +57,7 @@ metadata:
   annotations: {populator.fma.llm-d.ai/sleep-memory: 16Gi}
 spec:
   launcherConfigName: vllm
-  modelServerConfig: {port: 8009, options: --model vision --gpu-memory-utilization 0.85}
+  modelServerConfig: {port: 8009, options: --model vision --enable-sleep-mode --gpu-memory-utilization 0.85}
 ---
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: InferenceServerConfig
@@ -66,4 +66,4 @@ metadata:
   annotations: {populator.fma.llm-d.ai/sleep-memory: 16Gi}
 spec:
   launcherConfigName: vllm
-  modelServerConfig: {port: 8010, options: --model speech --gpu-memory-utilization 0.85}
+  modelServerConfig: {port: 8010, options: --model speech --enable-sleep-mode --gpu-memory-utilization 0.85}
