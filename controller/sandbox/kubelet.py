@@ -42,7 +42,7 @@ class Kubelet(Simulator):
     ) -> None:
         """Requesters take `start_seconds` too, unless they have a time of their own.
 
-        The device plugin gives the lowest free GPUs, or those that `random_gpus` draws.
+        The device plugin gives free GPUs in no order, as NVIDIA's does: `random_gpus` draws them.
         """
         super().__init__(admin)
         self.hardware = Hardware()
@@ -51,7 +51,9 @@ class Kubelet(Simulator):
         self.starting = True
         self.reaping = True
         self.start_seconds = start_seconds
-        self.random_gpus = random_gpus
+        self.lowest_gpu_first = False
+        """Lets a test know which GPUs a Pod will get. No real kubelet keeps this order."""
+        self._random_gpus = random_gpus or Random(0)
         self._requester_seconds = requester_seconds
         self._pending_since: dict[str, float] = {}
         self._given: dict[str, list[str]] = {}
@@ -155,10 +157,10 @@ class Kubelet(Simulator):
         """A requester that asks for none gets one all the same, past the node's last if need be."""
         node, uid = pod["spec"]["nodeName"], uid_of(pod)
         order: list[int] = []
-        if self.random_gpus:
+        if not self.lowest_gpu_first:
             allocatable = (await self.admin.get("Node", node))["status"]["allocatable"]
             order = list(range(int(allocatable.get(GPU, 0))))
-            self.random_gpus.shuffle(order)
+            self._random_gpus.shuffle(order)
         taken = {gpu for holder, gpus in self._given.items() if holder != uid for gpu in gpus}
         uuids = (gpu_uuid(node, index) for part in (order, count(len(order))) for index in part)
         free = (each for each in uuids if each not in taken)

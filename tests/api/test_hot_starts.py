@@ -28,6 +28,7 @@ def model(name, options=""):
 
 @pytest.fixture
 async def binder(world):
+    world.kubelet.lowest_gpu_first = True
     await world.apply(*map(model, PORTS))
     async with (
         connect(world.plane.api.kubeconfig("binder"), world.namespace) as admin,

@@ -13,6 +13,7 @@ from tests.support.waiting import eventually
 
 
 async def test_it_starts_the_program_and_counts_starts_from_its_calls(world, tmp_path):
+    world.kubelet.lowest_gpu_first = True
     (program := tmp_path / "binder").write_text(
         f'#!/bin/sh\necho "$@" > {tmp_path}/flags\nexec sleep 60'
     )

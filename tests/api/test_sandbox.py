@@ -3,7 +3,6 @@
 import hashlib
 import json
 from functools import partial
-from random import Random
 
 import pytest
 
@@ -54,6 +53,7 @@ FIRST_GPU = gpu_uuid("n1", 0)
 
 @pytest.fixture
 async def binder(world):
+    world.kubelet.lowest_gpu_first = True
     await world.add_nodes("n1", resources={GPU: 4})
     await world.apply(objects.config("vllm", max_instances=2), *MODELS.values())
     async with binder_running(world) as binder:
@@ -156,7 +156,7 @@ async def test_a_requester_ends_with_its_launcher_or_on_a_cordoned_node(world, b
 
 
 async def test_the_device_plugin_gives_each_gpu_to_one_requester(world, binder):
-    world.kubelet.random_gpus = Random(1)
+    world.kubelet.lowest_gpu_first = False
     given = []
     for name in ("r1", "r2"):
         await serve(world, binder, name, "a", gpus=2)

@@ -23,6 +23,7 @@ async def visit(world, binder, name, wanted="chat", *, stays=False):
 
 
 async def test_a_crash_loop_is_named_and_so_is_the_launcher_that_it_strands(world):
+    world.kubelet.lowest_gpu_first = True
     await world.warm_pool(1, leader_elect=True)
 
     async def is_gone(name):

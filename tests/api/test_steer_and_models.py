@@ -208,6 +208,7 @@ async def test_a_steered_claim_schedules_whatever_attributes_the_driver_publishe
 
 
 async def test_models_shows_sleepers_their_reach_and_unknown_contents(world):
+    world.kubelet.lowest_gpu_first = True
     steered = objects.config("vllm", annotations={"steer": "true"})
     await world.warm_pool(1, ("n1", "n2"), config=steered)
     await world.apply(objects.server_config("code", "vllm", 8006))

@@ -28,7 +28,6 @@ class Fleet(NamedTuple):
     nodes: int
     gpus: int
     """On each node, with one launcher for each."""
-    random_gpus: bool = False
     dra: bool = False
     total: int | None = None
 
@@ -38,10 +37,9 @@ class Fleet(NamedTuple):
 
 
 FLEETS = {
-    "lowest": Fleet("16 nodes of 2 GPUs; the device plugin gives the lowest free one", 16, 2),
-    "random": Fleet("4 nodes of 8 GPUs; it gives a random one", 4, 8, random_gpus=True),
+    "random": Fleet("4 nodes of 8 GPUs; the device plugin gives a random one", 4, 8),
     "dra": Fleet("4 nodes of 8 GPUs, with DRA", 4, 8, dra=True),
-    "total": Fleet("as `lowest`, with a total of 16 launchers", 16, 2, total=16),
+    "total": Fleet("16 nodes of 2 GPUs, a device plugin, and 16 launchers in all", 16, 2, total=16),
 }
 STEADY = "steady"
 SCENARIOS = {
@@ -56,7 +54,7 @@ MODES = {
     "off": "no steering",
     "on": "steering, as by default",
     "learnt": "steering, and `preload: auto`",
-    "declared": "steering, and 2 to 4 spares declared for each model, or 1 on `random`",
+    "declared": "steering, and 2 to 4 spares declared for each model, or 1 without DRA",
 }
 
 
@@ -108,7 +106,7 @@ class Scene:
         for rank, model in enumerate(self.models):
             notes = {"sleep-memory": "8Gi"}
             if self.case.steering == "declared":
-                notes["preload"] = str(1 if self.fleet.random_gpus else max(4 - (rank + 1) // 2, 2))
+                notes["preload"] = str(max(4 - (rank + 1) // 2, 2) if self.fleet.dra else 1)
             options = f"--model {model} {ROOMY}"
             yield objects.server_config(model, CONFIG, 8100 + rank, options, notes)
         if self.fleet.dra:
@@ -118,7 +116,7 @@ class Scene:
         notes = {"off": {"steer": "false"}, "learnt": {"preload": "auto"}}.get(
             self.case.steering, {}
         )
-        if self.fleet.random_gpus:
+        if not self.fleet.dra:
             notes["max-sleepers-per-gpu"] = str(MAX_INSTANCES)
         if self.case.scenario == "staged":
             # At the default of 10% of the nodes at a time, staging would outlast the load.
@@ -142,11 +140,12 @@ class Scene:
         fleet, by_kind = self.fleet, defaultdict(list)
         for item in self.manifests():
             by_kind[item["kind"]].append(in_namespace(item))
-        order = "random" if fleet.random_gpus else "dra" if self.case.steers_devices else "lowest"
+        if fleet.dra and not self.case.steers_devices:
+            return None  # The scheduler then takes the first free device, which is not simulated.
         scenario = Scenario(
             [objects.node(x, {objects.GPU: fleet.gpus}, self._pool) for x in self.node_names],
             *(by_kind[kind] for kind in KINDS),
-            order,
+            "dra" if fleet.dra else "random",
             Times(self.case.boot_seconds, 0, 0, 0.1, SIGNATURE_LAG, preloader=1),
         )
         arrivals = [

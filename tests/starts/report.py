@@ -78,10 +78,11 @@ def _key(group):
 
 def _starts(group):
     hot = [_share([run], "hot") for run in group]
+    simulated = [run["simulated"] for run in group if run["simulated"] is not None]
     return {
         "Hot": f"{_share(group, 'hot'):.1%}",
         "Hot, by seed": f"{100 * min(hot):.0f} to {max(hot):.0%}",
-        "Simulated": f"{fmean(run['simulated'] for run in group):.1%}",
+        "Simulated": f"{fmean(simulated):.1%}" if simulated else "",
         "Clashes": sum(len(run["clashes"]) for run in group),
         "Warm": f"{_share(group, 'warm'):.1%}",
         "Cold": f"{_share(group, 'cold'):.1%}",

@@ -70,10 +70,11 @@ class Run:
         """Until the pool is Ready, with launchers that boot at once for now."""
         enter, api, scene = stack.enter_async_context, self._plane.api, self._scene
         admin = self._admin = await enter(connect(api.kubeconfig(), self._name))
-        gpus = Random(f"{self.case.seed} GPUs") if scene.fleet.random_gpus else None
+        gpus = Random(f"{self.case.seed} GPUs")
         self._kubelet = Kubelet(admin, requester_seconds=0, random_gpus=gpus)
         binding = await enter(connect(api.kubeconfig("binder"), self._name))
         shared = {"signature_lag": SIGNATURE_LAG, "on_start": self._on_start}
+        shared["hardware"] = self._kubelet.hardware
         if self._program:
             self._binder = RealBinder(binding, self._program, api.kubeconfig("binder"), **shared)
         else:
