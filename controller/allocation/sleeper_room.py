@@ -12,6 +12,7 @@ from controller.allocation.preloading.queue import LoadQueue
 from controller.allocation.preloading.spares import SpareIndex
 from controller.allocation.preloading.staging import Stagings
 from controller.allocation.reasons import DeleteReason
+from controller.allocation.room_totals import RoomTotals
 from controller.model.names import Key, Ref
 from controller.model.pods import Launcher
 from controller.model.quantity import GIB
@@ -36,7 +37,7 @@ class NodeRoom(NamedTuple):
     demands: Mapping[Key, int] = {}
     """How many launchers each key needs for preloading."""
     moved: frozenset[Key] = frozenset()
-    """The keys whose demand or canary has changed."""
+    """The keys whose demand, canary or sleepers' sizes have changed."""
     wake_at: tuple[float, ...] = ()
 
 
@@ -48,6 +49,7 @@ class SleeperRoom:
         self.index, self.pools = SpareIndex(cluster), Pools(cluster)
         self.queue = LoadQueue(cluster, self.index, self.pools)
         self.stagings = Stagings(cluster, self.index, self.queue)
+        self.totals = RoomTotals()
         self.asked: set[tuple[Ref, str]] = set()
         """The config and digest of each model that the metrics API has been asked about."""
         self.to_measure: set[tuple[Ref, str]] = set()
@@ -108,6 +110,8 @@ class SleeperRoom:
             worths, launchers = self.index.rank(state, now).worths, capacity.staying(state)
             trims |= capacity.trim(state, launchers, worths, by_memory=not awaits_a_size)
             state = _without(state, trims)
+        before = self.index.states.get(name)
+        self.totals.update(name, before, state)
         self.index.update(name, state, (key.config_ref for key in preloading))
         selected = {key: selected_until(cluster, key, now) for key in preloading}
         moved = self.pools.update(name, state, [x for x in preloading if selected[x] > now], now)
@@ -119,11 +123,12 @@ class SleeperRoom:
             self._values(state, now) if has_budget else None,
             {x.pod.uid: x.memory for x in state.launchers if x.memory and not awaits_a_size},
             {key: self.pools.demand(key).launchers for key in preloading},
-            frozenset(moved | unproven),
+            frozenset(moved | unproven | _resized(before, state)),
             tuple(wake_at),
         )
 
     def _forget(self, node: str, now: float) -> NodeRoom:
+        self.totals.update(node, self.index.states.get(node), None)
         self.index.update(node, None, ())
         self._unused_since.pop(node, None)
         moved = self.pools.update(node, None, [], now) | self.stagings.update(node, [], now)[0]
@@ -172,6 +177,12 @@ class SleeperRoom:
             ):
                 nodes.update(*(cluster.occupancy.nodes_with(config, digest) for digest in staged))
         return nodes
+
+
+def _resized(old: NodeState | None, new: NodeState) -> set[Key]:
+    """Returns the keys with a launcher whose memory has changed, as after a measurement."""
+    before = {each.pod.uid: each.memory for each in old.launchers} if old else {}
+    return {x.pod.key for x in new.launchers if before.get(x.pod.uid, x.memory) != x.memory}
 
 
 def _without(state: NodeState, victims: Mapping[LauncherState, DeleteReason]) -> NodeState:

@@ -1,7 +1,7 @@
 """Finds the best load of a model on one node, or the reason why there is none."""
 
 from collections.abc import Callable, Collection, Iterator
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
 from msgspec import structs
@@ -38,9 +38,20 @@ class Until(Enum):
     """The node cannot hold a spare of this model."""
 
 
+class Limit(StrEnum):
+    """The limit that keeps a spare out, as the commands and the metrics name it."""
+
+    GPU_MEMORY = "gpu_memory"
+    NODE_MEMORY = "node_memory"
+    AUTO_SHARE = "auto_share"
+    IDLE_BUDGET = "idle_budget"
+    QUOTA = "quota"
+
+
 class Blocked(NamedTuple):
     reason: str
     until: Until = Until.ROOM
+    limit: Limit | None = None
 
 
 class Load(NamedTuple):
@@ -145,7 +156,7 @@ def _why_not_here(desired: DesiredSpares, state: NodeState) -> Blocked | None:
         return Blocked(f"it takes {desired.profile.gpus} GPUs, and the node has fewer", Until.NEVER)
     settings = state.gpu_settings.get(desired.model.namespace)
     if settings and (why := capacity.why_no_sleeper_fits(settings)):
-        return Blocked(why, Until.NEVER)
+        return Blocked(why, Until.NEVER, Limit.GPU_MEMORY)
     if gpus.free < desired.profile.gpus:
         if gpus.of_others:
             return Blocked(f"too few GPUs are free there, as other workloads hold {gpus.of_others}")
@@ -235,7 +246,8 @@ def _make_room(
         if capacity.excess_memory(state, launchers):
             limit = format_memory(capacity.memory_limit_of(state) or 0)
             needs = format_memory(sum(each.memory for each in added))
-            return Blocked(f"it needs {needs} there, and instances have filled the node's {limit}")
+            text = f"it needs {needs} there, and instances have filled the node's {limit}"
+            return Blocked(text, limit=Limit.NODE_MEMORY)
         return None
 
     if (blocked := lack(after)) is None:
@@ -286,7 +298,8 @@ def _over_half(desired: DesiredSpares, on: Candidate) -> Blocked | None:
         return None
     return Blocked(
         "the spares of `auto` would take more than half of the node's memory; an idle memory "
-        "budget sets another limit"
+        "budget sets another limit",
+        limit=Limit.AUTO_SHARE,
     )
 
 
@@ -312,7 +325,8 @@ def _over_budget(
     new = len(added) * max(desired.profile.size.amount, request)
     if of_others + sum(map(capacity.idle_memory, fixed)) + new <= budget:
         return None
-    return Blocked(f"it would pass the node's idle memory budget of {format_memory(budget)}")
+    text = f"it would pass the node's idle memory budget of {format_memory(budget)}"
+    return Blocked(text, limit=Limit.IDLE_BUDGET)
 
 
 def _empty_launchers(
@@ -369,5 +383,6 @@ def _most_sleepers(desired: DesiredSpares, state: NodeState) -> int:
 def _gpus_are_full(desired: DesiredSpares, state: NodeState) -> Blocked:
     return Blocked(
         f"the GPUs there are full, with room for {_most_sleepers(desired, state)} sleepers each; "
-        "a lower --gpu-memory-utilization makes room for more"
+        "a lower --gpu-memory-utilization makes room for more",
+        limit=Limit.GPU_MEMORY,
     )

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from controller.allocation.fit import closed_because
 from controller.allocation.preloading.desired import placement_of_model
-from controller.allocation.preloading.placement import Blocked, Load, Until
+from controller.allocation.preloading.placement import Blocked, Limit, Load, Until
 from controller.allocation.preloading.pods import job_of, manifests_of
 from controller.allocation.preloading.spares import SpareIndex
 from controller.model.charges import Charge
@@ -67,7 +67,7 @@ class Reserve:
         unseen = [x for x in running if x.namespace == model.namespace and not x.running]
         requesters = self._requesters(model.namespace, claims=manifests.claim is not None)
         why = why_no_preloader(quotas.values(), manifests.charge, requesters, self._charges(unseen))
-        return Blocked(why) if why else None
+        return Blocked(why, limit=Limit.QUOTA) if why else None
 
     def to_stop(self, now: float) -> Iterator[tuple[Preloader, str]]:
         """Returns the preloaders whose GPUs, or whose share of a quota, a requester needs."""
