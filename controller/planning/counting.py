@@ -74,7 +74,19 @@ def count_up(
         sleep_memory=snapshot.sleep_memory,
         warnings=snapshot.target.warnings,
         proven=proven,
+        preloading=_not_ready_for_preloading(builder, ready, cause),
     )
+
+
+def _not_ready_for_preloading(builder: PlanBuilder, ready: int, cause: Reason | None) -> int:
+    """Counts the launchers that are not Ready only because preloading is at work.
+
+    Every requester must have a Ready launcher, and a cause that will not mend is a shortage too.
+    """
+    if cause and (cause.code in _STALLING or cause.code is ReasonCode.BACKOFF):
+        return 0
+    needed = max(builder.asked_by_policy - builder.hidden, builder.snapshot.demand.requesters)
+    return max(builder.wanted - max(ready, needed), 0)
 
 
 def _has_lost_toleration(builder: PlanBuilder) -> bool:

@@ -99,6 +99,12 @@ class KeyCounts(Struct, frozen=True):
     warnings: tuple[tuple[ReasonCode, str], ...] = ()
     proven: bool = False
     """A launcher of the current template is Ready."""
+    preloading: int = 0
+    """Wanted and not Ready, but no shortage: being loaded, or added for preloading and starting."""
+
+    @property
+    def short(self) -> int:
+        return max(self.wanted - self.ready - self.preloading, 0)
 
 
 class Plan(Struct, frozen=True):

@@ -29,6 +29,8 @@ class Counts:
     ready: int = 0
     short: int = 0
     """Wanted and not Ready. A surplus on one node does not make up for a gap on another."""
+    preloading: int = 0
+    """Wanted and not Ready, and yet not short, as preloading is at work on them."""
     bound: int = 0
     up_to_date: int = 0
     demand: int = 0
@@ -59,6 +61,7 @@ class Counts:
         self.nodes += keys if counts.wanted else 0
         self.add_share(counts, counts.wanted, keys)
         self.ready += keys * counts.ready
+        self.preloading += keys * counts.preloading
         self.bound += keys * counts.bound
         self.up_to_date += keys * counts.up_to_date
         self.demand += keys * counts.demand
@@ -83,7 +86,7 @@ class Counts:
         self, counts: KeyCounts, wanted: int, keys: int, nodes: Iterable[str] = ()
     ) -> None:
         """Adds what is wanted and short. `nodes` are those with these counts."""
-        short = keys * max(wanted - counts.ready, 0)
+        short = keys * min(max(wanted - counts.ready, 0), counts.short)
         self.wanted += keys * wanted
         self.short += short
         self.cordoned += short if counts.cordoned else 0
@@ -93,7 +96,7 @@ class Counts:
             self.note_example(counts, nodes)
 
     def note_example(self, counts: KeyCounts, nodes: Iterable[str]) -> None:
-        if counts.ready < counts.wanted and not counts.cordoned and (node := next(iter(nodes), "")):
+        if counts.short and not counts.cordoned and (node := next(iter(nodes), "")):
             example = Example(not counts.stalled, node, counts.cause)
             self.example = min(example, self.example or example)
 
@@ -110,6 +113,9 @@ class CountIndex:
 
     def configs(self) -> list[Ref]:
         return list(self._by_config)
+
+    def of_key(self, key: Key) -> KeyCounts:
+        return self._by_key.get(key, _NOTHING)
 
     def set(self, key: Key, counts: KeyCounts) -> bool:
         """Returns whether anything changed."""
@@ -173,6 +179,4 @@ class CountIndex:
 
 
 def _is_troubled(counts: KeyCounts) -> bool:
-    return bool(
-        counts.ready < counts.wanted or counts.stranded or counts.staged.problem or counts.warnings
-    )
+    return bool(counts.short or counts.stranded or counts.staged.problem or counts.warnings)

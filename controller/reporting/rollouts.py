@@ -141,7 +141,7 @@ def _current_template(cluster: Cluster, config: Ref, index: CountIndex) -> Rollo
     halted = (x for x in index.troubled(config) if x[0].progress is Progress.HALTED)
     problems = {source_of(t.cause): f"on {next(iter(nodes))}, {t.cause}" for t, nodes in halted}
     wanted = total.wanted - total.blocked
-    ready = total.wanted - total.short
+    ready = total.wanted - total.short - total.preloading
     nodes = _counted(total.progress)
     texts = [*sorted(problems.values()), *_invalid_pace(nodes, revision)]
     # Bound launchers of an old template count as Ready, and say nothing about this one.
