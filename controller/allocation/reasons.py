@@ -21,6 +21,11 @@ class DeleteReason(Enum):
     SLEEPER_DIED = "its instance died"
     OVER_BUDGET = "over the idle memory budget"
 
+    @property
+    def is_trim(self) -> bool:
+        """Whether the launcher goes to keep a GPU or a node within its limit."""
+        return self in (DeleteReason.GPU_FULL, DeleteReason.NODE_FULL)
+
 
 class ReasonCode(StrEnum):
     CONFIG_MISSING = "ConfigMissing"

@@ -88,6 +88,8 @@ class History:
         self.refusals: dict[Scope, Refusal] = {}
         self.were_ready: set[str] = set()
         """The UIDs of launchers that are not Ready now, and that we saw Ready."""
+        self.trimming: set[str] = set()
+        """The UIDs of the launchers that we are trimming, until they are gone. It is not saved."""
         self.orphans: dict[Key, tuple[Launcher, ...]] = {}
         """Pods of ours that admission stripped of their identity, until we have deleted them."""
         self.rollouts: dict[Ref, Rollout] = {}

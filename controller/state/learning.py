@@ -78,6 +78,9 @@ class Learning:
     def contents_changed(self, launcher: Launcher, before: Contents | None, now: float) -> None:
         """Notes why models have lost a sleeper."""
         after = self._inventory.contents.get(launcher.uid)
+        is_trimmed = after is None and launcher.uid in self._history.trimming
+        if is_trimmed:
+            self._history.trimming.remove(launcher.uid)
         if before is None or (after and after.running is None):
             return
         revision, loss = self._revisions.get(launcher.key.config_ref), Loss.EVICTED
@@ -88,8 +91,9 @@ class Learning:
         lost = [each for each in before.running or () if each.id not in left]
         for instance in lost:
             for model in self._inventory.models_of(launcher, instance):
-                if (usage := self._usage(model.ref)) and usage.loss is not loss:
-                    usage.loss = loss
+                usage = self._usage(model.ref)
+                if usage and (usage.loss, usage.trimmed) != (loss, is_trimmed):
+                    usage.loss, usage.trimmed = loss, is_trimmed
                     self._history.touch()
         # The binder evicts only from a launcher that it binds.
         if after and not (before.requester or after.requester):

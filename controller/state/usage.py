@@ -38,6 +38,12 @@ class Usage(Struct, omit_defaults=True):
     deaths: int = 0
     """How many of its sleepers have died one after another, with no start between."""
     died_at: float = 0.0
+    trimmed: bool = False
+    """Its latest deleted launcher was trimmed. It is no `Loss`, as a rollback must read those."""
+
+    @property
+    def last_loss(self) -> str | None:
+        return "trimmed" if self.trimmed and self.loss is Loss.LAUNCHER_DELETED else self.loss
 
     def rate(self, now: float) -> float:
         """Returns its starts an hour."""

@@ -52,6 +52,8 @@ class WriteTracker:
         if isinstance(action, Delete):
             inventory, launcher = self._cluster.inventory, action.launcher
             inventory.set_leaving(launcher.uid, True)
+            if action.why.is_trim:
+                self._history.trimming.add(launcher.uid)
             node = self._cluster.reported_nodes.get(key.node)
             return Write(key, action, priority, node=node, sleepers=inventory.names_in(launcher))
         if not isinstance(action, Create | PutGroup):
@@ -84,6 +86,7 @@ class WriteTracker:
                 cached = (each.uid for each in self._cluster.occupancy.launchers(write.key))
                 if failure or action.launcher.uid not in cached:
                     self._cluster.inventory.set_leaving(action.launcher.uid, False)
+                    self._history.trimming.discard(action.launcher.uid)
                 return self._deleted(action, result, now)
             case MarkStuck() | Patch():
                 return self._patched(action, result, now)
@@ -293,9 +296,8 @@ class WriteTracker:
                 f"deleted launcher {launcher.name} on {launcher.node} ({action.why.value}), "
                 f"in which {', '.join(write.sleepers)} slept"
             )
-            event = EventRecord(
-                config or launcher, "SleepersDeleted", text, warning=False, once_per=text
-            )
+            reason = "SleepersTrimmed" if action.why.is_trim else "SleepersDeleted"
+            event = EventRecord(config or launcher, reason, text, warning=False, once_per=text)
             self._context.events.append(event)
 
 
