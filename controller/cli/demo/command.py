@@ -72,11 +72,16 @@ async def _run(keep: bool, program: Path | None) -> bool:
             admin = await stack.enter_async_context(connect(plane.api.kubeconfig(), NAMESPACE))
             tasks = await stack.enter_async_context(anyio.create_task_group())
             stack.callback(tasks.cancel_scope.cancel)
-            port = free_port()
+            port, kubelet = (
+                free_port(),
+                Kubelet(admin.within(""), _START_SECONDS, requester_seconds=0),
+            )
             binder = (
                 RealBinder(admin, program, plane.api.kubeconfig("binder"))
                 if program
-                else Binder(admin, launcher_for, creates=False, serves_http=True)
+                else Binder(
+                    admin, launcher_for, creates=False, serves_http=True, hardware=kubelet.hardware
+                )
             )
             story = Story(admin, binder.starts)
             await admin.install_crds(read_manifests(our_crds()))
@@ -87,7 +92,7 @@ async def _run(keep: bool, program: Path | None) -> bool:
             inspector = Inspector(admin.client, (NAMESPACE,), NAMESPACE, {})
             view.fleet = inspector.cluster
             tasks.start_soon(inspector.caches.run)
-            tasks.start_soon(Kubelet(admin.within(""), _START_SECONDS, requester_seconds=0).run)
+            tasks.start_soon(kubelet.run)
             tasks.start_soon(binder.run)
             await _tell(story, view, controller)
             finished = True

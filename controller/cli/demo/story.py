@@ -27,7 +27,6 @@ FLEET = {
 }
 _GPUS = "accelerator.fma.llm-d.ai/gpu"
 _REQUESTERS = [f"chat-{number}" for number in range(1, 6)]
-_SIZE = {"sleep-memory": "16Gi"}
 _NEW_IMAGE = "example.test/launcher:2"
 
 
@@ -35,7 +34,8 @@ _NEW_IMAGE = "example.test/launcher:2"
 class Step:
     title: str
     act: Callable[[], Awaitable[None]]
-    ready: dict[str, int]
+    ready: dict[str, int] | None
+    """The launchers on each node. None where preloading decides how many there are."""
     bound: int
     outcome: str
     check: Callable[[list[Json]], bool] | None = None
@@ -48,6 +48,20 @@ def labels_of(resources: Mapping[str, int]) -> dict[str, str]:
 
 def _pool(h100_1: int, h100_2: int) -> dict[str, int]:
     return {"h100-1": h100_1, "h100-2": h100_2, "l4-1": 1, "amd-1": 1, "aliyun-1": 1}
+
+
+def _model(name: str, annotations: Mapping[str, str] | None = None) -> Json:
+    options = f"--model {name} --enable-sleep-mode --gpu-memory-utilization 0.85"
+    return objects.server_config(name, CONFIG, options=options, annotations=annotations)
+
+
+def _image_of(launcher: Json) -> str:
+    return str(launcher["spec"]["containers"][0]["image"])
+
+
+def _is_staged_everywhere(launchers: list[Json]) -> bool:
+    staged = (pod for pod in launchers if _image_of(pod) == _NEW_IMAGE)
+    return {pod["spec"]["nodeName"] for pod in staged} == _pool(1, 1).keys()
 
 
 class Story:
@@ -94,7 +108,7 @@ class Story:
                 "h100-1 is back to 1 launcher, which holds a sleeping model",
             ),
             Step(
-                "Another model runs on h100-2, leaves, and returns with no node named",
+                "Another model runs on l4-1, leaves, and returns with no node named",
                 self._leave_and_return,
                 _pool(1, 1),
                 1,
@@ -104,7 +118,7 @@ class Story:
             Step(
                 "A model that has never run is annotated with preload, and then requested",
                 self._preload,
-                _pool(1, 1),
+                None,
                 1,
                 "a preloader had put it to sleep, so its very first start was hot",
                 lambda _: self._was_hot("vision-1"),
@@ -112,14 +126,15 @@ class Story:
             Step(
                 "A new launcher image is staged",
                 self._stage,
-                dict.fromkeys(_pool(1, 1), 2),
+                None,
                 0,
-                "each node has a staged launcher, and the preloaded model is carried over",
+                "each node has staged launchers, and the preloaded model is carried over",
+                _is_staged_everywhere,
             ),
             Step(
                 "The image is promoted, and at once requesters arrive on every GPU node",
                 self._promote,
-                _pool(1, 1),
+                None,
                 5,
                 "all five run on the new image, with no cold start, and the preloaded model is hot",
                 self._served_by_staged,
@@ -130,11 +145,12 @@ class Story:
         await self._admin.create_namespace()
         for name, resources in FLEET.items():
             await self._admin.create(objects.node(name, resources, labels_of(resources)))
-        await self._admin.apply(objects.config(CONFIG, annotations={"rollback-window": "0s"}))
+        notes = {"rollback-window": "0s"}
+        await self._admin.apply(objects.config(CONFIG, annotations=notes, max_instances=1))
         for item in steering_policy():
             await self._admin.apply(item)
-        await self._admin.apply(objects.server_config("chat", CONFIG, annotations=_SIZE))
-        await self._admin.apply(objects.server_config("code", CONFIG, 8006, annotations=_SIZE))
+        await self._admin.apply(_model("chat"))
+        await self._admin.apply(_model("code"))
 
     async def has_happened(self, step: Step) -> bool:
         """Judged from the API server's own list of Pods."""
@@ -142,7 +158,7 @@ class Story:
         names = {pod["metadata"]["name"] for pod in launchers}
         return (
             all(is_live(pod) and is_ready(pod) for pod in launchers)
-            and Counter(pod["spec"]["nodeName"] for pod in launchers) == step.ready
+            and step.ready in (None, Counter(pod["spec"]["nodeName"] for pod in launchers))
             and sum(bool(annotation(pod, "requester")) for pod in launchers) == step.bound
             and self._must_stay <= names
             and not self._must_go & names
@@ -183,7 +199,7 @@ class Story:
             await self._admin.delete("Pod", name)
 
     async def _leave_and_return(self) -> None:
-        await self._admin.create(objects.requester("code-1", "h100-2", "code"))
+        await self._admin.create(objects.requester("code-1", "l4-1", "code"))
         while not self._start_of("code-1"):
             await anyio.sleep(0.1)
         await self._admin.delete("Pod", "code-1")
@@ -193,18 +209,18 @@ class Story:
 
     def _returned_hot(self, _: list[Json]) -> bool:
         start = self._start_of("code-2")
-        return start is not None and (start.node, start.path) == ("h100-2", "hot")
+        return start is not None and (start.node, start.path) == ("l4-1", "hot")
 
     async def _preload(self) -> None:
         await self._admin.delete("Pod", "code-2")
-        notes = {"preload": "1", **_SIZE}
-        await self._admin.apply(objects.server_config("vision", CONFIG, 8007, annotations=notes))
-        await self._request_when_asleep("vision-1", set(map(name_of, await self._launchers())))
+        notes = {"preload": "1", "preload-nodes": f"{objects.HOSTNAME}=l4-1"}
+        await self._admin.apply(_model("vision", notes))
+        await self._request_when_asleep("vision-1", objects.IMAGE)
 
-    async def _request_when_asleep(self, name: str, launchers: set[str]) -> str:
+    async def _request_when_asleep(self, name: str, image: str) -> str:
         """Returns the node that the scheduler chose for the preloaded model."""
         spares = f"next.{objects.OURS}vision"
-        while launchers.isdisjoint(map(name_of, await self._admin.items("Pod", spares))):
+        while image not in map(_image_of, await self._admin.items("Pod", spares)):
             await anyio.sleep(0.1)
         await self._admin.create(objects.gpu_requester(name, "vision"))
         while not (start := self._start_of(name)):
@@ -220,7 +236,9 @@ class Story:
         while await self._admin.items("Pod", objects.FMA + "dual"):
             await anyio.sleep(0.1)
         notes = {"next-for": CONFIG}
-        await self._admin.apply(objects.config(f"{CONFIG}-next", _NEW_IMAGE, annotations=notes))
+        await self._admin.apply(
+            objects.config(f"{CONFIG}-next", _NEW_IMAGE, annotations=notes, max_instances=1)
+        )
         while not await self._is_staged():
             await anyio.sleep(0.3)
 
@@ -238,22 +256,20 @@ class Story:
 
     async def _promote(self) -> None:
         launchers = await self._launchers()
-        self._staged = {
-            name_of(pod) for pod in launchers if pod["spec"]["containers"][0]["image"] == _NEW_IMAGE
-        }
+        self._staged = {name_of(pod) for pod in launchers if _image_of(pod) == _NEW_IMAGE}
         inspector = await self._inspector()
         await promote(inspector.client, prepare(inspector, Ref(NAMESPACE, CONFIG)))
-        hot_node = await self._request_when_asleep("vision-2", self._staged)
+        hot_node = await self._request_when_asleep("vision-2", _NEW_IMAGE)
         for node in _pool(1, 1).keys() - {hot_node}:
             await self._admin.create(objects.requester(f"chat-{node}", node, "chat"))
 
     def _served_by_staged(self, launchers: list[Json]) -> bool:
         starts = [each for each in self._starts if each.launcher in self._staged]
-        none_waited = len(starts) == len(launchers) and not any(x.waited_for_boot for x in starts)
+        none_waited = len(starts) == len(_pool(1, 1)) and not any(x.waited_for_boot for x in starts)
         return (
             none_waited
             and self._was_hot("vision-2")
-            and set(map(name_of, launchers)) == self._staged
+            and set(map(_image_of, launchers)) == {_NEW_IMAGE}
         )
 
     def _start_of(self, requester: str) -> Start | None:
