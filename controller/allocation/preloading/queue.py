@@ -58,9 +58,9 @@ class LoadQueue:
         self.verdicts = 0
         """Rises each time that a model is found to be blocked."""
         self._cluster, self._index, self._pools = cluster, index, pools
-        # A model that lacks a spare is in `_due`, or else in `_blocked` until it is tried again.
+        # A model that lacks a spare is in `_due`, or else in `blocked` until it is tried again.
         self._due: set[SpareId] = set()
-        self._blocked: dict[SpareId, Blocked] = {}
+        self.blocked: dict[SpareId, Blocked] = {}
         self._retries: Timers[SpareId | Key, int] = Timers()  # each with `index.changes` by then
         self._unchanged: set[SpareId] = set()  # those whose retry found that nothing had changed
         self._waiting: dict[PoolId, _Waiting] = {}
@@ -123,7 +123,7 @@ class LoadQueue:
             return Blocked("a preloader holds its GPU for now", Until.SOON)
         if total.loading and not self._failure(desired):
             return Blocked("its load is ending", Until.SOON)
-        if blocked := self._halt(desired, running, now) or self._blocked.get(desired.id):
+        if blocked := self._halt(desired, running, now) or self.blocked.get(desired.id):
             return blocked
         found = self._search(desired, 0, running, now, most_nodes).found
         if isinstance(found, Blocked):
@@ -181,7 +181,7 @@ class LoadQueue:
             self._due, self._unchanged = self._due | self._unchanged, set()
         for spares in index.changed:
             self._retries.cancel(spares)
-            self._blocked.pop(spares, None)
+            self.blocked.pop(spares, None)
         self._due |= index.changed
         self._changes_seen, index.changed = index.changes, set()
 
@@ -224,11 +224,11 @@ class LoadQueue:
             self._searched[spares] += search.nodes_read
         if isinstance(search.found, Load):
             self._searched.pop(spares, None)
-            self._blocked.pop(spares, None)
+            self.blocked.pop(spares, None)
         elif blocked or self._searched[spares] >= nodes:
             self._due.discard(spares)
             self._searched.pop(spares, None)
-            self._blocked[spares] = search.found
+            self.blocked[spares] = search.found
             self.verdicts += 1
             pause = _RETRY_SECONDS[search.found.until] + search.nodes_read * nodes * 1e-4
             ends = [at for at in self._backoff_ends(desired) if at > now]

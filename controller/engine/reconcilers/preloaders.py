@@ -10,6 +10,7 @@ from controller.allocation.preloading.placement import SIGNATURE_SECONDS
 from controller.allocation.preloading.pods import Manifests, job_of, manifests_of
 from controller.engine.changes import Record
 from controller.engine.context import Context, LogLine, Retry
+from controller.engine.reconcilers.load_delays import LoadDelays
 from controller.engine.reconcilers.load_results import LoadResults
 from controller.engine.scheduling.scheduler import Work
 from controller.engine.writes import (
@@ -41,7 +42,7 @@ _LAUNCHERS_FIRST_SECONDS = 5.0
 
 class Preloaders:
     def __init__(self, context: Context) -> None:
-        self.results = LoadResults(context)
+        self.results, self._delays = LoadResults(context), LoadDelays(context)
         self._context, self._cluster = context, context.cluster
         self._pods, self._stopping = (
             context.cluster.preloads.pods,
@@ -56,7 +57,9 @@ class Preloaders:
         self._requesters_changed = False
 
     def wake_at(self) -> float | None:
-        return self._queue.wake_at() if self._index.desired or self._queue.is_waiting else None
+        is_wanted = self._index.desired or self._queue.is_waiting
+        moments = self._queue.wake_at() if is_wanted else None, self._delays.wake_at
+        return min((at for at in moments if at is not None), default=None)
 
     def changed(self, record: Record, now: float) -> None:
         if isinstance(record, Preloader):
@@ -98,6 +101,7 @@ class Preloaders:
             pod = Preloader(load.key.namespace, job.name, job, now)
             self._unsent[pod.ref] = manifests_of(self._cluster, load.desired.model, job)
             self._reindex(None, pod, now)
+        self._delays.refresh(now)
 
     def plan(self, scope: Subject, cause: Priority, now: float) -> Work:
         pod = self._pods.get(scope.ref)
