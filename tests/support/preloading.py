@@ -20,9 +20,14 @@ def model(name, port, spares=None, options="", config="vllm"):
 
 async def inject_sidecars(world):
     """Gives each new preloader a first container that never exits, as a service mesh does."""
-    version, name = "admissionregistration.k8s.io/v1beta1", f"sidecars-{world.namespace}"
     sidecar = '{"name": "mesh-proxy", "image": "example.test/proxy:1"}'
-    patch = f'[JSONPatch{{op: "add", path: "/spec/containers/0", value: {sidecar}}}]'
+    await mutate_preloaders(world, "/spec/containers/0", sidecar, "mesh-proxy")
+
+
+async def mutate_preloaders(world, path, value, mark):
+    """Has admission add a value, in CEL, to each new preloader. `mark` is text that it holds."""
+    version, name = "admissionregistration.k8s.io/v1beta1", f"preloaders-{world.namespace}"
+    patch = f'[JSONPatch{{op: "add", path: "{path}", value: {value}}}]'
     pods = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}
     match = {
         "resourceRules": [pods | {"operations": ["CREATE"]}],
@@ -36,13 +41,13 @@ async def inject_sidecars(world):
         shared | {"kind": "MutatingAdmissionPolicy", "spec": policy},
         shared | {"kind": "MutatingAdmissionPolicyBinding", "spec": {"policyName": name}},
     )
-    probe = objects.requester("probe", "n1", "")
+    probe = objects.gpu_requester("probe", "")
     probe["metadata"]["labels"] = {PRELOADERS: "true"}
 
-    async def containers():
-        return len((await world.admin.create(probe, dryRun="All"))["spec"]["containers"])
+    async def is_in_force():
+        return mark in str((await world.admin.create(probe, dryRun="All"))["spec"])
 
-    await eventually(containers, 2)
+    await eventually(is_in_force)
 
 
 def awake_unbound(binder):
