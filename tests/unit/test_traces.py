@@ -251,3 +251,8 @@ def test_our_lines_are_found_in_the_exports_of_log_stores(read, text):
 def test_an_end_whose_start_was_cut_off_is_counted_aloud(read, capsys):
     assert read("\n".join(LINES[1:])) == [(60, "team/chat", 30)]
     assert "whose start is not in the log: 1" in capsys.readouterr().err
+
+
+def test_a_model_is_named_in_any_case(pytestconfig):
+    result = simulate(pytestconfig, "time,model,duration\n0,CHAT,90\n500,Chat,90", "--trace=-")
+    assert [each["starts"] for each in json.loads(result.stdout)["models"]] == [2]

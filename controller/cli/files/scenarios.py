@@ -132,12 +132,12 @@ def _nodes(values: dict[str, Any], found: list[tuple[str, Json]], options: Optio
 
 def _model(text: str, models: list[ServerConfig]) -> ServerConfig:
     """Files often name no namespace, so the trace's only tells models of one name apart."""
-    namespace, _, name = text.rpartition("/")
+    namespace, _, name = text.lower().rpartition("/")
     named = [each for each in models if each.name == name]
     if len(found := [each for each in named if each.namespace == namespace] or named) > 1:
         raise invalid("model", text, "is in several namespaces; write it as NAMESPACE/NAME")
     if not found:
-        near = get_close_matches(name[:253].lower(), [each.name for each in models], n=1)
+        near = get_close_matches(name[:253], [each.name for each in models], n=1)
         hint = f'; did you mean "{near[0]}"?' if near else ""
         raise invalid("model", text, f"is no {SERVER_CONFIG} in the files{hint}")
     return found[0]
