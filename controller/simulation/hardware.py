@@ -4,27 +4,25 @@ It shares no rule with the controller, so that it can show the controller's mist
 """
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from controller.allocation.fit import memory_of
 from controller.engine.changes import Record
-from controller.model import names
 from controller.model.names import Ref
 from controller.model.nodes import Node
 from controller.model.quantity import UNIT
 from controller.model.requests import MEMORY
 from controller.model.server_configs import ServerConfig
-from controller.simulation.scenario import Scenario, Traits
+from controller.model.vllm_options import parse_vllm_options
+from controller.simulation.scenario import GPU_MEMORY, Scenario, Traits
 from controller.simulation.store import Store
 
 GIB = 2**30 * UNIT
 # Measured with a 7B model on an H100: its host memory, and what it takes of the GPU in GiB
 # while it sleeps, and beyond its share while it is awake.
-_USUAL_SIZE, _SLEEPER_GIB, _OVERHEAD_GIB = 31 * GIB, 1.9, 1.3
-_UTILIZATION = re.compile(r"--gpu[-_]memory[-_]utilization[=\s]+(\d*\.?\d+)")
+USUAL_SIZE, _SLEEPER_GIB, _OVERHEAD_GIB = 31 * GIB, 1.9, 1.3
 
 
 class Model(NamedTuple):
@@ -33,6 +31,16 @@ class Model(NamedTuple):
     wake: float
     utilization: float
     error: str
+    frees_gpu: bool
+    """Without --enable-sleep-mode, a sleep succeeds and yet the GPU's memory stays in use."""
+
+
+def size_of(model: ServerConfig | None, traits: Traits) -> int:
+    return traits.size or (model and model.preload.sleep_memory) or USUAL_SIZE
+
+
+def gpu_mebibytes(node: Node | None) -> int:
+    return (node and node.number(GPU_MEMORY)) or 80 * 1024
 
 
 class Hardware:
@@ -40,25 +48,32 @@ class Hardware:
         self.times, self.traits = scenario.times, dict(scenario.traits)
         self.peak_memory = 0
         """The most that any node has held."""
+        self.overfull: set[str] = set()
+        """The nodes that have held more than all of their memory."""
         self._store, self._longest_excess = store, 0.0
         self._excess_since: dict[str, dict[str, float]] = {}  # by node, then by GPU or "memory"
         self._utilizations: dict[str, dict[str, float]] = {}  # by namespace and model
         store.watchers.append(self._watch)
 
     def model(self, ref: Ref, options: str) -> Model:
-        given, stored = self.traits.get(ref, Traits()), self._store.get(ServerConfig, *ref)
-        size = given.size or (stored and stored.preload.sleep_memory) or _USUAL_SIZE
-        load, wake = given.load or self.times.load, given.wake or self.times.wake
-        return Model(size, load, wake, _utilization(options), given.error)
+        given, vllm = self.traits.get(ref, Traits()), parse_vllm_options(options)
+        return Model(
+            size_of(self._store.get(ServerConfig, *ref), given),
+            self.times.load if given.load is None else given.load,
+            self.times.wake if given.wake is None else given.wake,
+            vllm.gpu_memory_utilization,
+            given.error,
+            vllm.has_sleep_mode,
+        )
 
     def gpu_mebibytes(self, name: str) -> int:
-        node = self._store.get(Node, "", name)
-        return (node and node.number(f"{names.NVIDIA_GPU}.memory")) or 80 * 1024
+        return gpu_mebibytes(self._store.get(Node, "", name))
 
-    def most_sleepers(self, node: str, utilization: float) -> int:
-        """Returns how many fit on a GPU beside an instance that is awake."""
-        rest = self.gpu_mebibytes(node) / 1024 * (1 - utilization) - _OVERHEAD_GIB
-        return max(math.floor(rest / _SLEEPER_GIB), 0)
+    def most_sleepers(self, node: str, *utilizations: float) -> int:
+        """Returns how many fit on a GPU beside these awake instances, or -1 if those do not."""
+        unused = self.gpu_mebibytes(node) / 1024 * (1 - sum(utilizations))
+        most = math.floor((unused - len(utilizations) * _OVERHEAD_GIB) / _SLEEPER_GIB)
+        return max(most, 0 if len(utilizations) == 1 else -1)
 
     def note(self, name: str, memory: int, sleepers: Iterable[tuple[str, str]]) -> None:
         """Notes the memory of a node's instances, and the namespace and GPU of its sleepers.
@@ -75,7 +90,10 @@ class Hardware:
             allowed[gpu] = max(allowed.get(gpu, 1), self.most_sleepers(name, utilization))
         passed = [gpu for gpu in counts if counts[gpu] > allowed[gpu]]
         node = self._store.get(Node, "", name)
-        if node and memory > max(0.9 * node.allocatable.get(MEMORY, math.inf) - others, 0):
+        allocatable = node.allocatable.get(MEMORY, math.inf) if node else math.inf
+        if memory + others > allocatable:
+            self.overfull.add(name)
+        if memory > max(0.9 * allocatable - others, 0):
             passed.append(MEMORY)
         before, now = self._excess_since.get(name, {}), self._store.agenda.now
         self._longest_excess = max(self._longest_excess, now - min(before.values(), default=now))
@@ -88,10 +106,6 @@ class Hardware:
 
     def _watch(self, old: Record | None, new: Record | None) -> None:
         if isinstance(new, ServerConfig):
-            self._utilizations.setdefault(new.namespace, {})[new.name] = _utilization(new.options)
+            self._utilizations.setdefault(new.namespace, {})[new.name] = new.gpu_memory_utilization
         elif isinstance(old, ServerConfig):
             del self._utilizations[old.namespace][old.name]
-
-
-def _utilization(options: str) -> float:
-    return float((_UTILIZATION.findall(options) or [0.92])[-1])

@@ -8,12 +8,15 @@ from typing import Any
 
 from controller.allocation.fit import memory_of
 from controller.engine.changes import Record
+from controller.launcher.template import Template, memory_limit
 from controller.model.names import Ref
+from controller.model.nodes import Node
+from controller.model.placements import Placement
 from controller.model.pods import Launcher, Models
 from controller.sandbox.instances import Instance, State, signature
 from controller.simulation.agenda import Gauge
 from controller.simulation.hardware import GIB, Hardware, Model
-from controller.simulation.scheduler import refusal
+from controller.simulation.scheduler import keeps_off, placement_in, refusal, unselective
 from controller.simulation.store import Store
 
 _EMPTY_LAUNCHER = GIB * 6 // 10
@@ -36,17 +39,26 @@ class LauncherPod:
 
 
 class LauncherPods:
-    def __init__(self, store: Store, hardware: Hardware) -> None:
+    def __init__(self, store: Store, hardware: Hardware, *, any_node: bool) -> None:
         self.by_name: dict[str, LauncherPod] = {}
         self.number, self.memory = Gauge(store.agenda), Gauge(store.agenda)
         self.out_of_memory = 0
         self.on_change: Callable[[str], None] = lambda node: None
         """Told the node of a launcher that becomes Ready, restarts, hides, shows or goes."""
         self._store, self._agenda, self._hardware = store, store.agenda, hardware
+        self._any_node = any_node
+        self._placements: dict[str, Placement] = {}  # by template hash
         store.watchers.append(self._watch)
 
     def on(self, node: str) -> list[LauncherPod]:
         return [self.by_name[each.name] for each in self._store.launchers_on(node)]
+
+    def placement(self, template: Template) -> Placement:
+        """Returns the tolerations and selectors of a template's launchers."""
+        if template.hash not in self._placements:
+            found = placement_in(template.pod)
+            self._placements[template.hash] = unselective(found) if self._any_node else found
+        return self._placements[template.hash]
 
     def update(self, pod: LauncherPod, **fields: Any) -> None:
         self._store.update(pod.record, **fields)
@@ -71,16 +83,24 @@ class LauncherPods:
     def fits(self, pod: LauncherPod, instance: Instance) -> bool:
         """Whether the other instances leave enough of each of its GPUs for it to be awake."""
         node = pod.record.node
-        most = self._hardware.most_sleepers(node, pod.models[instance.id].utilization)
-        others = [x for each in self.on(node) for x in each.instances if x is not instance]
-        states = ([x.state for x in others if gpu in x.gpus] for gpu in instance.gpus)
-        return all("awake" not in each and each.count("asleep") <= most for each in states)
+        for gpu in instance.gpus:
+            others = [
+                (each.state, launcher.models[each.id])
+                for launcher in self.on(node)
+                for each in launcher.instances
+                if gpu in each.gpus and each is not instance and each.state in ("awake", "asleep")
+            ]
+            awake = [x.utilization for state, x in others if state == "awake" or not x.frees_gpu]
+            most = self._hardware.most_sleepers(node, pod.models[instance.id].utilization, *awake)
+            if len(others) - len(awake) > most:
+                return False
+        return True
 
     def drop(self, pod: LauncherPod, instance: str) -> None:
         self._hold(pod, [each for each in pod.instances if each.id != instance])
 
     def set_state(self, pod: LauncherPod, instance: str, state: State) -> None:
-        if state == "asleep" and pod.instance(instance):
+        if state == "asleep" and pod.instance(instance) and pod.models[instance].frees_gpu:
             pod.pinned[instance] = pod.models[instance].size
         if sum(pod.pinned.values()) <= pod.memory_limit:
             self._hold(
@@ -114,13 +134,18 @@ class LauncherPods:
     def schedule(self, node: str) -> None:
         """Starts those of a node's pending launchers that fit it."""
         for pod in [each for each in self.on(node) if each.record.scheduled_at is None]:
-            if not (why := refusal(self._store, pod.record)):
+            if not (why := self._refusal(pod.record)):
                 now, name = self._agenda.now, pod.record.name
                 self.update(pod, unschedulable="", scheduled_at=now, address=name)
                 self._agenda.after(self._hardware.times.boot, partial(self._boot, pod))
             elif why != pod.record.unschedulable:
                 self.update(pod, unschedulable=why)
         self.weigh(node)
+
+    def _refusal(self, pod: Launcher) -> str:
+        node, template = self._store.get(Node, "", pod.node), self._store.templates.get(pod.uid)
+        why = node and template and keeps_off(node, self.placement(template))
+        return why or refusal(self._store, pod)
 
     def _watch(self, old: Record | None, new: Record | None) -> None:
         for record, sign in ((old, -1), (new, 1)):
@@ -131,7 +156,8 @@ class LauncherPods:
             if old.config_hash != new.config_hash:
                 self._agenda.after(0, partial(self.on_change, new.node))
         elif isinstance(new, Launcher):
-            limit = self._store.memory_limits.get(new.uid, math.inf)
+            template = self._store.templates.get(new.uid)
+            limit = memory_limit(template) if template else math.inf
             self.by_name[new.name] = LauncherPod(new, limit)
             self.schedule(new.node)
         elif isinstance(old, Launcher):

@@ -12,6 +12,7 @@ from controller.engine.changes import Record
 from controller.launcher.hashing import config_hash
 from controller.launcher.model_specs import model_spec
 from controller.launcher.template import Template, build_template, launcher_pod
+from controller.model.charges import Charge
 from controller.model.configs import Config
 from controller.model.fields import InvalidError
 from controller.model.instances import Binding
@@ -23,8 +24,8 @@ from controller.reporting.starts import Path
 from controller.sandbox.instances import Instance, choose
 from controller.simulation.launchers import LauncherPod, LauncherPods
 from controller.simulation.loads import Arrival
-from controller.simulation.scenario import Scenario
-from controller.simulation.scheduler import NO_GPUS, Scheduler
+from controller.simulation.scenario import Scenario, Traits
+from controller.simulation.scheduler import NO_GPUS, Scheduler, unselective
 from controller.simulation.store import Store, gpu_requests
 
 # Until the binder repeats a wake, or a Deployment replaces a requester.
@@ -39,6 +40,10 @@ class Visit:
     pod: Requester
     gpus: tuple[str, ...] = ()
     launcher: LauncherPod | None = None
+    share: float = 1.0
+    """The part of each GPU that it has."""
+    gpu_wait: float | None = None
+    """The seconds until it first had a node."""
     path: Path = Path.HOT
     wait: float | None = None
     failed: bool = False
@@ -52,11 +57,11 @@ class Requesters:
         self, store: Store, launchers: LauncherPods, scheduler: Scheduler, scenario: Scenario
     ) -> None:
         self.visits: dict[str, Visit] = {}  # by the UID of their latest requester
-        self.unserved = 0
+        self.unserved = self.misses = 0
         self._store, self._agenda = store, store.agenda
         self._launchers, self._scheduler, self._scenario = launchers, scheduler, scenario
         self._random = Random(f"{scenario.seed} binder")
-        self._pending: dict[int, deque[Visit]] = {}  # by number of GPUs
+        self._pending: dict[Placement, deque[Visit]] = {}
         self._on_node: dict[str, list[Visit]] = {}
         self._templates: dict[Ref, tuple[Template, int]] = {}  # each with its maxInstances
         launchers.on_change = self._look_at
@@ -80,7 +85,7 @@ class Requesters:
                 self._launchers.drop(pod, instance.id)
             elif instance:
                 self._launchers.set_state(pod, instance.id, "asleep")
-        self._scheduler.release(node, visit.gpus)
+        self._scheduler.release(node, visit.gpus, visit.share)
         visit.launcher = None
         self._look_at(node)
         self.retry_pending()
@@ -91,15 +96,23 @@ class Requesters:
             while line and self._place(line[0]):
                 line.popleft()
 
+    def placement(self, model: Ref, gpus: int = 0) -> Placement:
+        """Returns how a model's requesters are scheduled, by default as its launchers are."""
+        stored = self._store.get(ServerConfig, *model)
+        given = self._scenario.traits.get(model, Traits()).placement
+        if given is None and stored and stored.config_ref in self._templates:
+            own = self._launchers.placement(self._templates[stored.config_ref][0])
+            given = structs.replace(own, gpus=0, fraction=0.0, gpu_mebibytes=0, pod_charge=Charge())
+        given = given or Placement()
+        given = structs.replace(given, gpus=gpus or given.gpus or (stored.gpus if stored else 1))
+        return unselective(given) if self._scenario.selects_any_node else given
+
     def _new_pod(self, arrival: Arrival) -> Requester:
         name, (namespace, model) = f"requester-{self._agenda.number()}", arrival.model
-        stored = self._store.get(ServerConfig, *arrival.model)
-        gpus, has_claims = (
-            arrival.gpus or (stored.gpus if stored else 1),
-            self._scenario.gpu_order == "dra",
-        )
-        pod = Requester(namespace, "", name, name, model, placement=Placement(gpus))
-        requests = gpu_requests(0 if has_claims else gpus)
+        placement = self.placement(arrival.model, arrival.gpus)
+        has_claims = self._scenario.gpu_order == "dra"
+        requests = gpu_requests(0 if has_claims or placement.shares_gpus else placement.gpus)
+        pod = Requester(namespace, "", name, name, model, placement=placement)
         return structs.replace(pod, requests=requests, has_claims=has_claims)
 
     def _create(self, visit: Visit) -> None:
@@ -107,7 +120,7 @@ class Requesters:
         if not self._place(visit):
             now = self._agenda.now
             self._store.put(InactiveRequester(visit.pod, now, waiting=NO_GPUS, unschedulable=True))
-            self._pending.setdefault(visit.pod.placement.gpus, deque()).append(visit)
+            self._pending.setdefault(visit.pod.placement, deque()).append(visit)
 
     def _recreate(self, visit: Visit) -> None:
         del self.visits[visit.pod.uid]
@@ -115,12 +128,17 @@ class Requesters:
         self._create(visit)
 
     def _place(self, visit: Visit) -> bool:
-        pod = visit.pod
-        if (node := self._scheduler.place(pod.model, pod.placement.gpus)) is None:
+        pod, now, gpus = visit.pod, self._agenda.now, visit.pod.placement.gpus
+        if (node := self._scheduler.place(pod.model, pod.placement)) is None:
             return False
-        visit.pod = self._store.put(structs.replace(pod, node=node, scheduled_at=self._agenda.now))
-        visit.gpus = self._scheduler.take(node, pod.placement.gpus, pod.uid, pod.model) or ()
-        self._on_node.setdefault(node, []).append(visit)
+        if visit.gpu_wait is None:
+            visit.gpu_wait = now - visit.arrival.time
+        visit.pod = self._store.put(structs.replace(pod, node=node.name, scheduled_at=now))
+        visit.share = pod.placement.share_on(node)
+        visit.gpus = (
+            self._scheduler.take(node.name, gpus, pod.uid, pod.model, (), visit.share) or ()
+        )
+        self._on_node.setdefault(node.name, []).append(visit)
         self._bind(visit)
         return True
 
@@ -203,10 +221,14 @@ class Requesters:
             self._agenda.after(pod.models[binding.id].wake, serve)
         elif instance.state == "asleep":
             visit.failed = True
-            self._agenda.after(_RETRY_SECONDS, partial(self._start, visit, pod))
+            self._agenda.after(self._retry_delay(visit), partial(self._start, visit, pod))
         elif instance.state == "stopped":
             self._launchers.drop(pod, instance.id)
             self._start(visit, pod)
+
+    def _retry_delay(self, visit: Visit) -> float:
+        """Grows with the wait, so that a start that fails for months takes few events."""
+        return max(_RETRY_SECONDS, (self._agenda.now - visit.arrival.time) / 200)
 
     def _serve(self, visit: Visit, pod: LauncherPod) -> None:
         binding = pod.record.binding
@@ -214,10 +236,11 @@ class Requesters:
         if visit.wait is None and instance and instance.state == "stopped":
             visit.failed = True
             self.leave(visit)
-            self._agenda.after(_RETRY_SECONDS, partial(self._recreate, visit))
+            self._agenda.after(self._retry_delay(visit), partial(self._recreate, visit))
         elif visit.wait is None and instance and instance.state == "awake":
             visit.wait = self._agenda.now - visit.arrival.time
             self.unserved -= 1
+            self.misses += visit.path is not Path.HOT
             self._launchers.update(pod, serving=True)
             visit.pod = self._store.update(visit.pod, ready_since=self._agenda.now)
             self._agenda.after(visit.arrival.duration, partial(self.leave, visit))

@@ -52,7 +52,7 @@ class Simulation(World):
     def __init__(self, scenario: Scenario, began: float) -> None:
         options = replace(scenario.options, bound_launcher_budget=False)
         setup = Setup(
-            status_interval=_LEAD_SECONDS,
+            status_interval=math.inf,
             node_pods_interval=math.inf,
             release="simulation",
             seed=str(scenario.seed),

@@ -4,11 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from controller.model.fields import Json
-from controller.model.names import Ref
-from controller.state.options import Options
+from msgspec import structs
+from msgspec.json import encode
 
-GpuOrder = Literal["lowest", "random", "dra"]
+from controller.model.devices import decode_slice
+from controller.model.fields import Json
+from controller.model.names import NVIDIA_GPU, Ref
+from controller.model.nodes import Node, decode_node
+from controller.model.placements import Placement
+from controller.model.quantity import MIB
+from controller.state.options import Options
+from controller.state.slices import Slices
+
+GpuOrder = Literal["random", "dra"]
+GPU_MEMORY = f"{NVIDIA_GPU}.memory"
 
 
 class Times(NamedTuple):
@@ -30,14 +39,16 @@ class Times(NamedTuple):
 
 
 class Traits(NamedTuple):
-    """What is true of a model, and unknown to the controller. A 0 stands for the default."""
+    """What is true of a model, and unknown to the controller. What is not given has its default."""
 
     size: int = 0
     """The host memory of a sleeper, in billionths. Else its `sleep-memory`, else 31 GiB."""
-    load: float = 0.0
-    wake: float = 0.0
+    load: float | None = None
+    wake: float | None = None
     error: str = ""
     """With which each of its loads fails."""
+    placement: Placement | None = None
+    """That of its requesters. Else they go where its launchers may."""
 
 
 class Rollout(NamedTuple):
@@ -65,3 +76,18 @@ class Scenario:
     """For made-up nodes, which have none of the labels that the objects select by."""
     traits: Mapping[Ref, Traits] = field(default_factory=dict)
     has_metrics_api: bool = True
+    slices: list[Json] = field(default_factory=list)
+    """ResourceSlices, for nodes whose GPUs are not among their allocatable resources."""
+
+    def fleet(self) -> list[Node]:
+        """Returns the nodes, with the GPUs and the GPU memory that their ResourceSlices list."""
+        slices, nodes = Slices(), []
+        for item in self.slices:
+            slices.apply(None, decode_slice(encode(item)))
+        for item in self.nodes:
+            node = slices.with_gpus(decode_node(encode(item), self.options.accelerators))
+            if memory := slices.gpu_memory(node.name):
+                labels = {**node.labels, GPU_MEMORY: str(memory // MIB)}
+                node = structs.replace(node, labels=labels)
+            nodes.append(node)
+        return nodes

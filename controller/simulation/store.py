@@ -1,6 +1,5 @@
 """The objects of an in-memory cluster. They outlast any engine that watches them."""
 
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,7 +8,7 @@ from msgspec import structs
 
 from controller.engine.changes import Record
 from controller.engine.engine import Engine
-from controller.launcher.template import Template, memory_limit
+from controller.launcher.template import Template
 from controller.model import names
 from controller.model.devices import DeviceClaim
 from controller.model.fields import Json
@@ -39,7 +38,7 @@ class Store:
         self.agenda = agenda
         self.records: dict[tuple[str, str, str], Any] = {}
         self.launchers: dict[str, Launcher] = {}
-        self.memory_limits: dict[str, float] = {}
+        self.templates: dict[str, Template | None] = {}
         """Those of the launchers, by UID."""
         self.other_pods: dict[str, list[Occupant]] = {}
         """Other workloads' Pods by node. Only a list of the node's Pods shows them."""
@@ -70,7 +69,7 @@ class Store:
         old = self.records.pop(identity(record))
         if isinstance(old, Launcher):
             self._occupants.pop(old.uid, None)
-            self.memory_limits.pop(old.uid, None)
+            self.templates.pop(old.uid, None)
         self._changed(old, None)
 
     def new_launcher(self, body: Json, namespace: str, template: Template | None) -> Launcher:
@@ -81,7 +80,7 @@ class Store:
         self._occupants[record.uid] = structs.replace(
             decode_occupant(encoded), created=self.agenda.now
         )
-        self.memory_limits[record.uid] = memory_limit(template) if template else math.inf
+        self.templates[record.uid] = template
         return structs.replace(record, created=self.agenda.now, uncontrolled_owner="")
 
     def launchers_on(self, node: str) -> list[Launcher]:

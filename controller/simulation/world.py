@@ -11,7 +11,7 @@ from controller.engine.engine import Engine
 from controller.model.configs import decode_config
 from controller.model.devices import DeviceClass, decode_slice
 from controller.model.fields import Json
-from controller.model.nodes import Node, decode_node
+from controller.model.nodes import Node
 from controller.model.population_policies import decode_policy
 from controller.model.server_configs import ServerConfig, decode_server_config
 from controller.planning.events import EventRecord
@@ -19,12 +19,12 @@ from controller.reporting.starts import CAUSE, MISSED
 from controller.sandbox.objects import resource_slice
 from controller.simulation.agenda import Agenda
 from controller.simulation.api import Api
-from controller.simulation.hardware import Hardware
+from controller.simulation.hardware import Hardware, gpu_mebibytes
 from controller.simulation.launchers import LauncherPods
 from controller.simulation.preloaders import PreloaderPods
 from controller.simulation.requesters import Requesters
 from controller.simulation.scenario import Scenario
-from controller.simulation.scheduler import Scheduler, gpus_of
+from controller.simulation.scheduler import Scheduler, cards_of
 from controller.simulation.store import Store
 
 
@@ -38,7 +38,9 @@ class World:
         self.api = Api(store, scenario.times.label_lag)
         self.hardware = hardware = Hardware(store, scenario)
         self.scheduler = scheduler = Scheduler(store, scenario)
-        self.launchers = launchers = LauncherPods(store, hardware)
+        self.launchers = launchers = LauncherPods(
+            store, hardware, any_node=scenario.selects_any_node
+        )
         self.requesters = Requesters(store, launchers, scheduler, scenario)
         self.preloaders = PreloaderPods(store, launchers, scheduler, self.requesters, hardware)
         if scenario.has_metrics_api:
@@ -58,7 +60,8 @@ class World:
 
     def put_node(self, node: Node) -> None:
         self.store.put(node)
-        devices = self.has_dra and resource_slice(node.name, gpus_of(node))
+        memory = f"{gpu_mebibytes(node)}Mi"
+        devices = self.has_dra and resource_slice(node.name, cards_of(node), memory=memory)
         if devices and (record := decode_slice(msgspec.json.encode(devices))):
             self.store.put(record)
 
@@ -73,8 +76,8 @@ class World:
 
     def _add_objects(self) -> None:
         scenario, options, encode = self.scenario, self.scenario.options, msgspec.json.encode
-        for item in scenario.nodes:
-            self.put_node(decode_node(encode(item), options.accelerators))
+        for node in scenario.fleet():
+            self.put_node(node)
         for item in scenario.configs:
             self.put_config(item)
         for item in copy.deepcopy(scenario.policies):

@@ -186,7 +186,7 @@ def main():
         runs = list(pool.map(measure, sizes * arguments.rounds))
     print(report.growth_table(ROWS, [[x for x in runs if x["nodes"] == size] for size in sizes]))
     print(f"\n{crowded_table()}")
-    print("\n5,000 nodes, with 1,000 declared models:", *map(declared, ("lowest", "dra")), sep="\n")
+    print("\n5,000 nodes, with 1,000 declared models:", *map(declared, ("random", "dra")), sep="\n")
 
 
 if __name__ == "__main__":

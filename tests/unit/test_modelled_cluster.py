@@ -15,7 +15,9 @@ def unmanaged(*models, share=0.92, labels=None, memory="512Gi", limit="512Gi", o
     resources = {"requests": {"memory": "1Gi"}, "limits": {"memory": limit}}
     pool.set_config(container={"resources": resources}, max_instances=9)
     for port, name in enumerate(models, start=8100):
-        pool.set_model(name, f"--model {name} --gpu-memory-utilization {share}", port=port)
+        pool.set_model(
+            name, f"--model {name} --enable-sleep-mode --gpu-memory-utilization {share}", port=port
+        )
     return pool
 
 
@@ -36,7 +38,7 @@ def test_a_load_fails_beside_too_many_sleepers_and_its_requester_is_replaced(
 
 def test_a_wake_is_retried_until_the_gpu_has_room():
     pool = unmanaged(*"abcd", share=0.85)
-    pool.set_model("greedy", "--model greedy --gpu-memory-utilization=0.95")
+    pool.set_model("greedy", "--model greedy --enable-sleep-mode --gpu-memory-utilization=0.95")
     for model in ("greedy", "a", "b"):
         pool.serve(model)
     visit = pool.arrive("greedy")

@@ -153,12 +153,12 @@ def test_a_target_out_of_reach_names_what_prevents_it_and_is_still_plotted(tmp_p
         (["--nodes=9999x8"], "up to 5000 nodes"),
         (["--nodes=1x1", "--target-hot=0.95"], "a percentage"),
         (["--nodes=1x1", "--trace=-", "--starts=5"], "does not go with --trace"),
-        (["--nodes=1x1", "--trace=-"], 'row 3: model: "Code" is no InferenceServerConfig'),
+        (["--nodes=1x1", "--trace=-"], 'row 3: model: "Cdoe" is no InferenceServerConfig'),
         (["--nodes=1x1", "--plot=x.txt"], "--plot"),
     ],
 )
 def test_bad_input_is_named(arguments, words):
-    result = run("-f", MODELS, *arguments, stdin=CLEAN.replace("code", "Code"))
+    result = run("-f", MODELS, *arguments, stdin=CLEAN.replace("code", "Cdoe"))
     assert (result.exit_code, result.stdout, words in result.stderr) == (2, "", True), result.stderr
 
 
@@ -169,7 +169,7 @@ def test_a_number_in_quotes_is_refused_as_by_the_api_server(field):
     assert result.exit_code == 2 and f"{field}: " in result.stderr
 
 
-@pytest.mark.parametrize("order", ["lowest", "random", "dra"])
+@pytest.mark.parametrize("order", ["random", "dra"])
 def test_another_process_gives_the_same_answer(order):
     config = next(yaml.safe_load_all(Path(MODELS).read_text()))
     config["metadata"]["annotations"] = {names.PRELOAD: "auto"}

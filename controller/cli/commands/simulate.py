@@ -87,7 +87,7 @@ _TRACE = (
 _FLAGS = (
     Flag("nodes", _FLEET, "The fleet, all of which every policy selects. Else the files' Nodes."),
     Flag("node-memory", Kind("QUANTITY", SIZE.parse, SIZE.expected, "1Ti"), "Else 256Gi a GPU."),
-    Flag("gpu-order", choice("lowest", "random", "dra"), "How nodes hand out GPUs.", "lowest"),
+    Flag("gpu-order", choice("random", "dra"), "How nodes hand out GPUs.", "random"),
     Flag("trace", flags.TEXT, "A CSV of starts, replica counts, or the controller's log.", ""),
     *_TRACE,
     *_LOAD,
