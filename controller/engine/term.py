@@ -106,7 +106,8 @@ class Term:
             self.preloaders.changed(record, now)
             self._announce_starts()
         is_bound = any(isinstance(x, Launcher) and x.requester for x in (old, new))
-        if not self._preview and (is_bound or isinstance(record, Config | DisruptionBudget)):
+        is_ending = isinstance(record, InactiveRequester) and record.ending
+        if not self._preview and (is_bound or is_ending or isinstance(record, DisruptionBudget)):
             self._budgets.changed(namespace_of(record))
         if isinstance(record, Policy | Config):
             namespaces.add(record.meta.namespace)

@@ -3,6 +3,7 @@
 from controller.allocation.fit import closed_because
 from controller.allocation.reasons import DeleteReason, ReasonCode
 from controller.model.duration import format_time
+from controller.model.halted import UNREADABLE
 from controller.model.pods import Launcher
 from controller.model.quantity import format_memory
 from controller.planning import loads, phases, retention
@@ -81,7 +82,9 @@ def _turn(action: Action) -> tuple[bool, bool, bool]:
 
 def _usable_revision(builder: PlanBuilder) -> Revision | None:
     revision, config = builder.snapshot.revision, builder.snapshot.key.config
-    if revision is None:
+    if (node := builder.snapshot.node) and UNREADABLE in node.taints:
+        builder.say(ReasonCode.NODE_CLOSED, "the node cannot be read")
+    elif revision is None:
         builder.say(ReasonCode.CONFIG_MISSING, config_missing(config))
     elif revision.malformed:
         builder.say(ReasonCode.CONFIG_MALFORMED, config_malformed(config, revision))

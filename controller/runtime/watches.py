@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import anyio
@@ -16,6 +17,7 @@ from cache.store import Store
 from controller.engine.changes import Availability, Changed, Listed, Record, Rewound
 from controller.engine.engine import Engine
 from controller.model.configs import Config
+from controller.model.halted import stand_in
 from controller.runtime.broadcast import Broadcast
 from controller.runtime.kinds import (
     BUDGETS,
@@ -116,7 +118,9 @@ class Caches:
         informer: Informer[Record] = Informer(
             self._client,
             Scope(kind.resource, namespace, kind.selector, kind.gather),
-            Store(kind.decode, self._on_change),
+            Store(
+                kind.decode, self._on_change, partial(stand_in, kind.resource.plural, kind.decode)
+            ),
             on_state=lambda: self._on_state(informer),
             on_rewind=self.rewind,
             tuning=self._tuning,

@@ -204,3 +204,18 @@ async def test_a_requester_with_no_server_config_adds_no_demand_until_there_is_o
 async def _replaced(world, old):
     names = await world.names()
     return len(names) == len(old) and not names & old
+
+
+async def test_a_policy_that_breaks_its_decoder_is_halted_also_after_a_restart(world, monkeypatch):
+    def slip(_):
+        raise TypeError("a slip")
+
+    warm = await world.warm_pool(2)
+    monkeypatch.setattr("controller.model.population_policies.read_schedule", slip)
+    await world.stop()
+    await world.start()
+    assert "TypeError: a slip" in await eventually(world.errors)
+    for _ in range(2):
+        await world.clock.advance(3600)
+        await world.settle(lagging=["launcherpopulationpolicies"])
+    assert await world.names() == warm

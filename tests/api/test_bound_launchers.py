@@ -157,6 +157,27 @@ async def test_our_budget_exists_only_while_a_launcher_is_bound(world):
     await eventually(lambda: ours(world), None)
 
 
+async def test_a_launcher_can_be_drained_once_its_requester_has_left_it_bound(world):
+    await world.warm_pool(1, ("n1", "n2", "n3"))
+    await bind_by_hand(world, "loading")
+    await bind_by_hand(world, "dead", "n2", awake=True)
+    in_use = await bind_by_hand(world, "serving", "n3", awake=True)
+    await eventually(lambda: left_out(world), [])
+    await world.settle()
+    for name in ("dead", "loading"):
+        await world.admin.patch("Pod", name, {"metadata": {"finalizers": ["example.test/binder"]}})
+        await world.admin.delete("Pod", name)
+    await eventually(lambda: left_out(world), ["loading"])
+    drained = await world.kubectl("drain", "n1", f"--pod-selector={DUAL}", "--timeout=50s")
+    assert (drained.returncode, await world.names("n1")) == (0, set()), drained.stderr
+    await world.after(31)
+    await eventually(lambda: left_out(world), ["dead"])
+    with pytest.raises(ApiError):
+        await evict(world.admin, in_use)
+    for name in ("dead", "loading"):
+        await world.admin.patch("Pod", name, {"metadata": {"finalizers": None}})
+
+
 async def test_the_budget_of_an_earlier_release_is_corrected_in_place(world):
     await world.warm_pool(1)
     await world.stop()

@@ -14,7 +14,7 @@ from controller.model.pods import decode_watched_pod
 from controller.model.population_policies import decode_policy
 from controller.model.server_configs import decode_server_config
 from controller.sandbox import objects
-from tests.unit.builders import ACCELERATORS, encoded
+from tests.unit.builders import ACCELERATORS, config, encoded, policy
 from tests.unit.pool import Pool
 
 POISON = {"poison": "x"}
@@ -64,6 +64,16 @@ def test_its_launchers_stay_and_it_acts_again_once_it_can_be_read(plural, restar
     pool.set_policy(3)
     pool.after(7200)
     assert (len(pool.launchers), pool.deleted, store.errors) == (3, [], {})
+
+
+def test_a_node_of_which_only_the_name_can_be_read_keeps_its_launchers():
+    item = objects.node("n1", {"nvidia.com/gpu": 2})
+    decode, per_gpu = KINDS["nodes"][0], {"count-per": "nvidia.com/gpu"}
+    pool = Pool(decode(encoded(item)), config("c"), policy("p", {"c": 1}, annotations=per_gpu))
+    pool.start().put(feed(store_of("nodes", decode, fails_on=b"allocatable"), item))
+    pool.restart(with_history=False)
+    pool.after(7200)
+    assert (len(pool.launchers), pool.deleted) == (2, [])
 
 
 def test_a_next_config_keeps_its_staged_launchers():
