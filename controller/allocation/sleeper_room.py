@@ -107,7 +107,7 @@ class SleeperRoom:
         trims, wake_at = self._useless(state, preloading, now)
         state = _without(state, trims)
         if capacity.is_over_a_limit(state):
-            worths, launchers = self.index.rank(state, now).worths, capacity.staying(state)
+            worths, launchers = self.index.rank(state, now).worths, _needing_room(state)
             trims |= capacity.trim(state, launchers, worths, by_memory=not awaits_a_size)
             state = _without(state, trims)
         before = self.index.states.get(name)
@@ -183,6 +183,16 @@ def _resized(old: NodeState | None, new: NodeState) -> set[Key]:
     """Returns the keys with a launcher whose memory has changed, as after a measurement."""
     before = {each.pod.uid: each.memory for each in old.launchers} if old else {}
     return {x.pod.key for x in new.launchers if before.get(x.pod.uid, x.memory) != x.memory}
+
+
+def _needing_room(state: NodeState) -> list[LauncherState]:
+    """Leaves out the loads that have no preloader Pod, as they may never take any memory."""
+    running = [each for each in state.preloaders if each.uid and not each.terminating]
+    return [
+        each
+        for each in capacity.staying(state)
+        if each.role is not Role.LOADING or any(x.loads_into(each.pod.uid) for x in running)
+    ]
 
 
 def _without(state: NodeState, victims: Mapping[LauncherState, DeleteReason]) -> NodeState:
