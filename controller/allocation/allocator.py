@@ -11,7 +11,7 @@ from controller.allocation.fit import memory_of
 from controller.allocation.giving_way import GivingWay, Guess, NodePods, make_room
 from controller.allocation.memory_budget import Division, divide
 from controller.allocation.quota import QuotaVictims
-from controller.allocation.reasons import DeleteReason
+from controller.allocation.reasons import DeleteReason, ReasonCode
 from controller.allocation.shares import Shares
 from controller.allocation.sleeper_room import SleeperRoom
 from controller.allocation.takeover import grace_surplus
@@ -126,6 +126,7 @@ class Allocator:
         cluster, shares, node = self._cluster, self.shares, self._cluster.types.nodes.get(name)
         moments = shares.observe(name, now, has_changed=has_changed) if shares.totals else []
         self._is_balanced &= not shares.totals
+        moments += cluster.history.node_faults.advance(name, now)
         room = self.sleepers.refresh(name, now)
         moments += room.wake_at
         if self._new_to:
@@ -150,6 +151,7 @@ class Allocator:
             giving_way = GivingWay()
             shares.note_room(name, None, None)
         with_trims(targets, room.trims)
+        self._warn_of_faults(name, targets)
         if division is None:
             cluster.history.set_suspect_budget(name, None)
         put(self.lists_wanted, name, giving_way.for_requester if giving_way.needs_list else None)
@@ -162,6 +164,15 @@ class Allocator:
         before = self._targets.get(name, {})
         put(self._targets, name, targets or None)
         return {x for x in (*before, *targets) if before.get(x) != targets.get(x)} | room.moved
+
+    def _warn_of_faults(self, node: str, targets: dict[Key, Target]) -> None:
+        """Adds the node's faults to its keys' targets, which also has their labels planned anew."""
+        faults = self._cluster.history.node_faults.on(node)
+        for key in self._cluster.keys_on(node) if faults else ():
+            if (fault := faults.get(key.namespace)) and self._cluster.is_steered(key):
+                target = targets.get(key, NO_TARGET)
+                warnings = (*target.warnings, (ReasonCode.NODE_FAULT, fault.text))
+                targets[key] = structs.replace(target, warnings=warnings)
 
     def _divide(self, account: NodeAccount, now: float) -> tuple[Division | None, float | None]:
         """Also returns until when the budget is suspect, if it is."""

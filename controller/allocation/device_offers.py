@@ -79,6 +79,10 @@ class DeviceOffers:
         sleepers = (x for each in launchers for x in cluster.inventory.sleepers(each) or ())
         crowd = Counter(gpu for each in sleepers for gpu in each.gpus)
         steered = [each for each in launchers if cluster.is_steered(each.key)]
+        # All namespaces share the uncrowded class, so one alone cannot take a node out of it.
+        faults = [cluster.history.node_faults.of(node, each.namespace) for each in steered]
+        if faults and all(each and each.is_avoided for each in faults):
+            return None
         has_warm, asleep = any(is_warm(cluster, each) for each in steered), {}
         for model, found in reachable(cluster, steered, in_use).items():
             sets = [x.instance.gpus for x in found if {*x.instance.gpus} <= {*listed}]

@@ -35,6 +35,7 @@ class ReasonCode(StrEnum):
     NODE_GONE = "NodeGone"
     NODE_DRAINED = "NodeDrained"
     NODE_CLOSED = "NodeClosed"
+    NODE_FAULT = "NodeFault"
     NODE_GRACE = "NodeGrace"
     DEMAND_GRACE = "DemandGrace"
     ROLLOUT = "Rollout"

@@ -11,6 +11,8 @@ from controller.state.cluster import Cluster
 from controller.state.gpus import GpuAssignment
 from controller.state.roles import Role, role_in
 
+_MOST_MODELS_REPELLED = 200
+
 
 class Sleeper(NamedTuple):
     launcher: Launcher
@@ -36,6 +38,8 @@ def out_of_reach(
         return "its launcher is not of the current template"
     if not cluster.inventory.models_of(launcher, sleeper):
         return "no InferenceServerConfig has its modelServerConfig any more"
+    if fault := cluster.history.node_faults.of(launcher.node, launcher.namespace):
+        return f"its node failed a requester ({fault.cause})"
     if cluster.inventory.has_failed_wake(launcher, sleeper):
         return "a wake of its model failed on this node"
     if any(gpu in taken for gpu in sleeper.gpus):
@@ -59,7 +63,9 @@ def reachable(
 def steering_labels(
     cluster: Cluster, key: Key, launchers: Iterable[Launcher]
 ) -> dict[str, set[str]]:
-    """Returns the labels of a key's warm launchers, by UID."""
+    """Returns the labels of a key's idle launchers, by UID."""
+    if (fault := cluster.history.node_faults.of(key.node, key.namespace)) and fault.is_avoided:
+        return _repelling_labels(cluster, key, launchers)
     warm, inventory = [each for each in launchers if is_warm(cluster, each)], cluster.inventory
     labels: dict[str, set[str]] = {each.uid: set() for each in warm}
     if warm and (uid := _stands_for_node(cluster, key, warm)) in labels:
@@ -84,6 +90,20 @@ def steering_labels(
             for each_model in inventory.models_of(launcher, instance):
                 labels[launcher.uid].add(names.asleep_label(each_model.name, names.FAILED_PREFIX))
     return labels
+
+
+def _repelling_labels(
+    cluster: Cluster, key: Key, launchers: Iterable[Launcher]
+) -> dict[str, set[str]]:
+    """Gives one launcher the `failed.` label of each model, whether or not that sleeps here."""
+    models = sorted(cluster.inventory.models_by_config.get(key.config_ref, ()))
+    labels = {
+        names.asleep_label(each.name, names.FAILED_PREFIX)
+        for each in models[:_MOST_MODELS_REPELLED]
+    }
+    idle = (x for x in launchers if x.idle and x.scheduled_at is not None and not x.preloader)
+    bearer = min(idle, key=lambda x: (labels.isdisjoint(x.steering_labels), x.name), default=None)
+    return {bearer.uid: labels} if bearer else {}
 
 
 def _stands_for_node(cluster: Cluster, key: Key, warm: list[Launcher]) -> str:

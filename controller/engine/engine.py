@@ -60,11 +60,12 @@ class Engine:
             term.scheduler.advance(now)
         match change:
             case Changed(old, new):
+                judged = cluster.pods.judge_node(old, new, now)
                 both = old and new and type(old) is not type(new)
                 for before, after in ((old, None), (None, new)) if both else ((old, new),):
                     if term:
                         term.starts.observe(before, after, now)
-                    keys = self._index(before, after, now)
+                    keys = self._index(before, after, now) | judged
                     if term:
                         term.changed(before, after, keys, now)
                     else:

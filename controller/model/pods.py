@@ -16,6 +16,7 @@ from controller.model.requesters import (
     InactiveRequester,
     Requester,
     decode_requester,
+    node_fault_of,
     shared_labels,
 )
 from controller.model.requests import Requests
@@ -150,7 +151,9 @@ def decode_watched_pod(encoded: Encoded) -> WatchedPod | None:
     if names.PRELOADER in labels:
         return decode_preloader(pod)
     # The binder's finalizer keeps a deleted requester after its containers have ended.
-    if meta.annotations.server_config and (meta.deletion_timestamp or not pod.has_finished):
+    if meta.annotations.server_config and (
+        meta.deletion_timestamp or not pod.has_finished or node_fault_of(pod)
+    ):
         return decode_requester(pod)
     if meta.deletion_timestamp is not None or pod.has_finished:
         return None

@@ -16,6 +16,8 @@ from controller.model.sharing import intern
 
 _MOST_GPUS = 64
 _ACCELERATORS = Accelerators()
+# How a container runtime says that it could not give a container its GPUs.
+_GPU_RUNTIME_ERROR = re.compile(r"nvidia-container|NVML|CDI dev", re.IGNORECASE)
 _ASLEEP_LABEL = re.compile(rf'"({re.escape(names.ASLEEP_PREFIX)}[-\w.]+)"'.encode())
 
 
@@ -42,6 +44,8 @@ class Requester(Struct, frozen=True, gc=False):
     requests: Requests = ()
     has_claims: bool = False
     """Its Pod has ResourceClaims."""
+    node_fault: str = ""
+    """How its node has failed it, in the kubelet's words."""
 
     @property
     def model(self) -> Ref:
@@ -49,7 +53,7 @@ class Requester(Struct, frozen=True, gc=False):
 
 
 class InactiveRequester(Struct, frozen=True, gc=False):
-    """One that has no node yet, or is terminating. It makes no demand."""
+    """One that has no node yet, is terminating, or was ended by its node. It makes no demand."""
 
     pod: Requester
     since: float
@@ -72,6 +76,8 @@ class _BinderStatus(Struct):
 def decode_requester(pod: pod_wire.Pod) -> Requester | InactiveRequester:
     meta, notes = pod.metadata, pod.metadata.annotations
     created = epoch(meta.creation_timestamp, 0.0)
+    # A kubelet that refuses a Pod drops its conditions.
+    started = epoch(pod.status.start_time, created) if pod.has_finished else created
     listed = notes.accelerators.split(",", _MOST_GPUS)[:_MOST_GPUS]
     gpus = tuple(intern(uuid[:80]) for uuid in listed if uuid)[: _most_gpus(pod)]
     steered_by = {intern(x.decode()) for x in _ASLEEP_LABEL.findall(bytes(pod.spec.affinity))}
@@ -81,7 +87,7 @@ def decode_requester(pod: pod_wire.Pod) -> Requester | InactiveRequester:
         meta.name,
         meta.uid,
         intern(notes.server_config),
-        scheduled_at=pod.true_since("PodScheduled", created) or created,
+        scheduled_at=pod.true_since("PodScheduled", created) or started,
         ready_since=pod.true_since("Ready", created),
         gpus=gpus,
         steered_by=tuple(sorted(steered_by)),
@@ -92,15 +98,33 @@ def decode_requester(pod: pod_wire.Pod) -> Requester | InactiveRequester:
         error=_binder_error(notes.binder_status),
         requests=pod.spec.requests(),
         has_claims=bool(pod.spec.resource_claims),
+        node_fault=node_fault_of(pod),
     )
     if meta.deletion_timestamp:
         deleted_at = meta.deletion_timestamp.timestamp() - meta.deletion_grace_period_seconds
         return InactiveRequester(requester, deleted_at, ending=True)
+    if pod.has_finished:
+        return InactiveRequester(requester, created)
     if not requester.node:
         failed = bool(pod.unschedulable) and not pod.spec.scheduling_gates
         waiting = pod.unschedulable if failed else pod.waiting
         return InactiveRequester(requester, created, waiting=waiting, unschedulable=failed)
     return requester
+
+
+def node_fault_of(pod: pod_wire.Pod) -> str:
+    """Returns why the kubelet refused or ended the Pod, or could not give it its GPUs."""
+    status = pod.status
+    if not pod.spec.node_name:
+        return ""
+    # A Pod whose own containers have failed has no reason.
+    if status.phase == "Failed" and status.reason not in ("", "DeadlineExceeded"):
+        return intern(f"{status.reason}: {status.message}".removesuffix(": ")[:200])
+    for each in (x for x in status.container_statuses if not x.ready):
+        for detail in (each.state.waiting, each.state.terminated, each.last_state.terminated):
+            if detail and (found := _GPU_RUNTIME_ERROR.search(detail.message)):
+                return intern(f"{detail.reason}: {detail.message[found.start() :]}"[:200])
+    return ""
 
 
 def shared_labels(labels: dict[str, str]) -> Labels:

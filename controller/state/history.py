@@ -12,6 +12,7 @@ from controller.model.server_configs import ServerConfig
 from controller.state.counting import put, put_in
 from controller.state.graces import Graces
 from controller.state.model_facts import NO_FACTS, ModelFacts
+from controller.state.node_faults import NodeFaults
 from controller.state.options import Options
 from controller.state.refusals import QuotaLack, Refusal, is_same_refusal
 from controller.state.usage import Usage
@@ -84,6 +85,7 @@ class PreloadFailure(Struct, frozen=True):
 class History:
     def __init__(self, options: Options) -> None:
         self.graces = Graces()
+        self.node_faults = NodeFaults()
         self.backoffs: dict[Key, FailureBackoff] = {}
         self.refusals: dict[Scope, Refusal] = {}
         self.were_ready: set[str] = set()
@@ -123,7 +125,7 @@ class History:
     @property
     def changes(self) -> int:
         """Rises with each change that is worth saving."""
-        return self._changes + self.graces.changes
+        return self._changes + self.graces.changes + self.node_faults.changes
 
     def touch(self) -> None:
         self._changes += 1
@@ -267,6 +269,7 @@ class History:
     def forget_node(self, node: str) -> None:
         self.set_suspect_budget(node, None)
         self.other_pods.pop(node, None)
+        self.node_faults.by_node.pop(node, None)
         for by_key in (self.place_failures, self.suspect_gpus):
             for key in [each for each in by_key if isinstance(each, Key) and each.node == node]:
                 del by_key[key]

@@ -69,6 +69,9 @@ class Learning:
 
     def requester_left(self, requester: Requester, now: float) -> None:
         """The binder deletes a requester whose instance has stopped."""
+        fault = self._history.node_faults.of(requester.node, requester.namespace)
+        if fault and fault.at >= requester.scheduled_at:
+            return  # Its node is to blame, and not its model.
         launchers = self._occupancy.launchers_on(requester.node)
         bound = any(x.requester_uid == requester.uid and x.ready and x.live for x in launchers)
         if bound and requester.ready_since is None and (usage := self._usage(requester.model)):

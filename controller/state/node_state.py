@@ -17,6 +17,7 @@ from controller.model.quantity import GIB, MIB
 from controller.model.requests import MEMORY
 from controller.state.cluster import Cluster
 from controller.state.gpus import NodeGpus
+from controller.state.node_faults import NodeFault
 from controller.state.profiles import Size
 from controller.state.roles import Role, role_in
 
@@ -90,6 +91,8 @@ class NodeState(Struct, frozen=True):
     idle_memory_budget: int | None
     shares_gpus: bool
     """A requester here has only a part of a GPU."""
+    faults: Mapping[str, NodeFault] = {}
+    """By namespace. Its sleepers here are no spares."""
 
     def of_key(self, key: Key) -> list[LauncherState]:
         return [
@@ -123,6 +126,7 @@ def node_state(cluster: Cluster, node: Node) -> NodeState:
         _gpu_settings(cluster, node, keys),
         budget_of(cluster, node),
         any(each.placement.shares_gpus for each in requesters),
+        cluster.history.node_faults.on(node.name),
     )
 
 

@@ -9,6 +9,7 @@ from controller.state.counting import either, put
 from controller.state.history import History
 from controller.state.inventory import Inventory
 from controller.state.learning import Learning
+from controller.state.node_faults import FIRST_AVOID_SECONDS
 from controller.state.occupancy import Occupancy
 from controller.state.preloads import Preloads
 
@@ -78,8 +79,39 @@ class PodChanges:
         self, old: InactiveRequester | None, new: InactiveRequester | None
     ) -> None:
         for each, value in ((old, None), (new, new)):
-            if each:
-                put(self.ending if each.ending else self.pending, each.pod.uid, value)
+            if each and each.ending:
+                put(self.ending, each.pod.uid, value)
+            elif each and not each.pod.node:
+                put(self.pending, each.pod.uid, value)
+
+    def judge_node(self, old: object, new: object, now: float) -> set[Key]:
+        """Notes what a requester or a preloader shows of its node's health."""
+        faults, pod = self._history.node_faults, new
+        if isinstance(new, InactiveRequester):
+            pod = new.pod
+        if isinstance(pod, Preloader) and pod.sleepers():
+            node = pod.job.node
+            is_news = faults.worked(node, pod.namespace, pod.created)
+        elif isinstance(pod, Requester) and pod.ready_since and not pod.node_fault:
+            node = pod.node
+            is_news = faults.worked(node, pod.namespace, pod.scheduled_at)
+        elif isinstance(pod, Requester) and pod.node_fault and self._is_evidence(old, pod, now):
+            node = pod.node
+            is_news = faults.failed(node, pod.namespace, pod.node_fault, min(pod.scheduled_at, now))
+        else:
+            return set()
+        return set(self._occupancy.keys_on(node)) if is_news else set()
+
+    def _is_evidence(self, old: object, failed: Requester, now: float) -> bool:
+        """Whether it was unserved, and says how its node is now. A failed Pod can stay for days."""
+        was_served = isinstance(old, Requester) and old.uid == failed.uid and old.ready_since
+        if was_served or now >= failed.scheduled_at + FIRST_AVOID_SECONDS:
+            return False
+        return not any(
+            each.ready_since and each.scheduled_at > failed.scheduled_at
+            for each in self._occupancy.requesters_on(failed.node)
+            if each.namespace == failed.namespace
+        )
 
     def preloader_changed(
         self, old: Preloader | None, new: Preloader | None, now: float

@@ -26,6 +26,7 @@ from controller.state.history import (
     Rollout,
     StagedHash,
 )
+from controller.state.node_faults import NodeFault
 from controller.state.refusals import Refusal
 from controller.state.revisions import DryRun
 from controller.state.saved_models import SavedModels, capture_models, restore_models
@@ -88,6 +89,7 @@ class Saved(Struct):
     suspect_budgets: dict[str, float] = {}  # by node
     other_pods_v1: dict[str, OtherPods] = {}  # by node
     budget_refusals: dict[str, str] = {}  # by namespace
+    node_faults_v1: dict[str, dict[str, NodeFault]] = {}  # by node, then by namespace
 
 
 def capture(cluster: Cluster, now: float) -> Saved:
@@ -148,6 +150,7 @@ def capture(cluster: Cluster, now: float) -> Saved:
         dict(history.suspect_budgets),
         dict(history.other_pods),
         dict(history.budget_refusals),
+        {node: dict(faults) for node, faults in history.node_faults.by_node.items()},
     )
 
 
@@ -175,6 +178,11 @@ def restore(cluster: Cluster, saved: Saved, namespace: str, now: float) -> None:
         history.suspect_budgets[name] = _past(saved.suspect_budgets[name], now)
     for name in saved.other_pods_v1.keys() & types.nodes.keys():
         history.other_pods.setdefault(name, saved.other_pods_v1[name])
+    for name in saved.node_faults_v1.keys() & types.nodes.keys():
+        for space, fault in saved.node_faults_v1[name].items():
+            if namespace in ("", space):
+                bounded = structs.replace(fault, at=_past(fault.at, now))
+                history.node_faults.merge(name, space, bounded)
     for space, refusal in saved.budget_refusals.items():
         if namespace in ("", space):
             history.budget_refusals[space] = refusal
@@ -299,7 +307,7 @@ def _drop_some(saved: Saved) -> None:
     """Drops what is cheapest to lose from the largest part, so no tenant pushes out another's."""
     sizes = {name: len(msgspec.json.encode(each)) for name, each in saved.configs.items()}
     by_node = saved.nodes, saved.were_ready, saved.suspect_budgets, saved.other_pods_v1
-    of_nodes = len(msgspec.json.encode(by_node))
+    of_nodes = len(msgspec.json.encode((*by_node, saved.node_faults_v1)))
     largest = max(sizes, key=sizes.__getitem__, default="")
     entries, empty = saved.configs.get(largest, {}).values(), _Config()
     for field in _CHEAPEST_FIRST:
@@ -314,6 +322,7 @@ def _drop_some(saved: Saved) -> None:
     if of_nodes > sizes.get(largest, 0):
         saved.nodes = dict(list(saved.nodes.items())[: len(saved.nodes) // 2])
         saved.were_ready, saved.suspect_budgets, saved.other_pods_v1 = [], {}, {}
+        saved.node_faults_v1 = {}
     else:
         del saved.configs[largest]
 

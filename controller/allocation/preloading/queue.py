@@ -12,7 +12,7 @@ from controller.allocation.preloading.desired import DesiredSpares, SpareId
 from controller.allocation.preloading.placement import Blocked, Candidate, Load, Until, place
 from controller.allocation.preloading.pool import PoolId, Pools
 from controller.allocation.preloading.reserve import IN_LINE, Reserve
-from controller.allocation.preloading.spares import SpareIndex
+from controller.allocation.preloading.spares import SpareIndex, instances_of
 from controller.model.duration import format_time
 from controller.model.names import Key, Ref
 from controller.model.preloaders import Preloader
@@ -142,6 +142,10 @@ class LoadQueue:
         history, state, key = self._cluster.history, self._index.states[node], desired.key(node)
         if not desired.allows(state.node):
             return Blocked("the model's requesters could not run there", Until.NEVER)
+        fault = state.faults.get(key.namespace)
+        if fault and (fault.is_avoided or instances_of(state, desired.id)):
+            # On trial, a load may test the node, but not by making a second copy of a sleeper.
+            return Blocked(f"on {node}, {fault.text}")
         if (failure := history.place_failures.get(key)) and now < failure.retry_at:
             return _in_backoff(f"a preload failed on {node}", failure)
         if node in self._yielded or self._cluster.occupancy.has_waiting(node, key.namespace):

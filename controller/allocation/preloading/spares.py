@@ -146,7 +146,7 @@ class SpareIndex:
                 continue
             own = self._tallies.get(state.node.name, {}).get(spares, NO_TALLY)
             elsewhere, desired = self.total(spares).plus(own, -1), self.desired.get(spares)
-            usable = usable_sleepers(state, desired, instances) if desired else []
+            usable = _spare_sleepers(state, desired, instances)
             lacking = desired.wanted - elsewhere.held if desired else 0
             covers = not is_dra and _covers(state, instances)
             is_one_spare = covers or (not is_dra and state.gpus.hot_starts(usable) > 0)
@@ -196,7 +196,7 @@ class SpareIndex:
         unheld = gpus.free - sum(pod.job.gpus for pod in state.preloaders if pod.is_active)
         for spares in by_spares.keys() | loading.keys():
             desired, instances = self.desired.get(spares), by_spares.get(spares, [])
-            usable = usable_sleepers(state, desired, instances) if desired else []
+            usable = _spare_sleepers(state, desired, instances)
             held = available = gpus.hot_starts(usable) if usable else 0
             if held and state.preloaders:
                 clear = [each for each in usable if gpus.preloading.isdisjoint(each.gpus)]
@@ -232,6 +232,15 @@ def usable_sleepers(
         if instance.asleep and not instance.wake_failed
         if len(instance.gpus) == desired.profile.gpus
     ]
+
+
+def _spare_sleepers(
+    state: NodeState, desired: DesiredSpares | None, instances: Iterable[Held]
+) -> list[InstanceState]:
+    """Returns the usable sleepers, unless a fault of the node keeps requesters from them."""
+    if desired is None or desired.model.namespace in state.faults:
+        return []
+    return usable_sleepers(state, desired, instances)
 
 
 def instances_of(state: NodeState, spares: SpareId) -> list[Held]:
