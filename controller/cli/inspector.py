@@ -14,6 +14,8 @@ from cache.credentials import Credentials, CredentialsError
 from cache.errors import ApiError
 from cache.informer import Informer, Tuning
 from cache.resources import PODS, Resource
+from controller.allocation.preloading.pool import EMPTY_LAUNCHERS, PoolId, launchers_of
+from controller.allocation.sleeper_room import SleeperRoom
 from controller.cli.admission_policies import admission_policies
 from controller.cli.connection import home_namespace, namespaces_from, source_from
 from controller.cli.errors import BadInput, Failure, warn
@@ -29,6 +31,7 @@ from controller.model import names
 from controller.model.names import Key, Ref
 from controller.model.requesters import Requester
 from controller.model.server_configs import ServerConfig
+from controller.planning.actions import Delete
 from controller.planning.plans import Decision
 from controller.reporting.counts import CountIndex
 from controller.reporting.readiness import Assessment, assess, pool_is_ready
@@ -40,7 +43,7 @@ from controller.runtime.telemetry.health import Health
 from controller.runtime.telemetry.logs import silence_logs
 from controller.runtime.watches import Caches
 from controller.runtime.writers.replies import admitted_in
-from controller.state.node_state import budget_of
+from controller.state.node_state import NodeState, budget_of, node_state
 from controller.state.options import Options
 from controller.state.revisions import DryRun, DryRunResult
 
@@ -108,6 +111,9 @@ class Inspector:
         lead = Lead({name: each for name, each in histories.items() if each}, preview=True)
         self.engine.apply(lead, self.clock.now())
         await self.assume_dry_runs()
+        if lead.histories:
+            self._assume_measurements_were_tried(lead)
+            self._assume_empty_launchers_are_reserved()
 
     @property
     def term(self) -> Term:
@@ -118,6 +124,19 @@ class Inspector:
     def counts(self) -> CountIndex:
         """As `decide` last left them."""
         return self.term.context.counts
+
+    @property
+    def room(self) -> SleeperRoom:
+        return self.term.context.allocator.sleepers
+
+    def node_states(self) -> list[NodeState]:
+        """Returns the nodes that have or want launchers of ours. Call `decide` first."""
+        nodes = self.cluster.types.nodes
+        return [self.node_state(x) for x in sorted({x.node for x in self.decisions} & nodes.keys())]
+
+    def node_state(self, name: str) -> NodeState:
+        known = self.room.index.states.get(name)
+        return known or node_state(self.cluster, self.cluster.types.nodes[name])
 
     def is_whole(self) -> bool:
         """Whether every list is whole, so that `decide` can tell anything."""
@@ -169,10 +188,19 @@ class Inspector:
         on_nodes = (each for node in occupancy.nodes() for each in occupancy.requesters_on(node))
         return [each for each in on_nodes if self.shows(each.namespace)]
 
-    def budget_neighbours(self) -> tuple[str, ...]:
-        """Returns the leader's other namespaces, if an idle memory budget is shared with them."""
+    def neighbours(self) -> tuple[str, ...]:
+        """Returns the leader's other namespaces, if they share a budget or the sleepers' room."""
         cluster, histories = self.cluster, self.leader.histories.values()
-        if all(budget_of(cluster, node) is None for node in cluster.types.nodes.values()):
+        shares_room = cluster.inventory.server_configs and any(
+            entry.preloading
+            for history in histories
+            for namespace, configs in history.configs.items()
+            if not self.shows(namespace)
+            for entry in configs.values()
+        )
+        if not shares_room and all(
+            budget_of(cluster, node) is None for node in cluster.types.nodes.values()
+        ):
             return ()
         return tuple(sorted({x for each in histories for x in each.served if not self.shows(x)}))
 
@@ -194,6 +222,33 @@ class Inspector:
 
     def title(self, namespace: str, name: str) -> str:
         return names.title((namespace, name), self.titled_among)
+
+    def _assume_measurements_were_tried(self, lead: Lead) -> None:
+        """A leader asks the metrics API at once. If it has saved no size, it trims by a guess."""
+        for contents in self.cluster.inventory.contents.values():
+            config, history = contents.key.config_ref, lead.histories.get(contents.key.namespace)
+            entry = history.configs.get(config.namespace, {}).get(config.name) if history else None
+            if entry and entry.preloading:
+                self.room.asked.update((config, each.digest) for each in contents.known)
+
+    def _assume_empty_launchers_are_reserved(self) -> None:
+        """A leader deletes surplus empty launchers at once, unless a load waits for them."""
+        run_until_idle(self.engine, now := self.clock.now())
+        index = self.room.index
+        short = {
+            (x.model.config_ref, x.staged) for x in index.desired.values() if index.is_short(x)
+        }
+        for config, staged in short:
+            for node in index.nodes.get(config, ()):
+                pool = PoolId(Key(config.namespace, node, config.name), staged)
+                idle = launchers_of(index.states[node], pool)
+                empties = [x.pod for x in idle if x.is_empty and not x.pod.preloader]
+                if len(empties) <= min(EMPTY_LAUNCHERS, index.states[node].gpus.free):
+                    continue
+                actions = self.term.launchers.decision(pool.key, now).plan.actions
+                if any(isinstance(x, Delete) and x.launcher in empties for x in actions):
+                    self.room.pools.reserved[pool] = len(empties)
+                    self.room.queue.touched.add(node)
 
     async def _list(self, informer: Informer[Any]) -> str:
         try:
@@ -258,15 +313,13 @@ async def inspecting(
             default = (values["namespace"] or (home,))[0]
             inspector = Inspector(client, namespaces, default, values, leader)
             await inspector.read()
-            if neighbours := inspector.budget_neighbours():
+            if neighbours := inspector.neighbours():
                 wider = Inspector(client, namespaces, default, values, leader, neighbours)
                 try:
                     await wider.read()
                     inspector = wider
                 except Failure as error:
-                    warn(
-                        f"other namespaces share the idle memory budget, and are left out: {error}"
-                    )
+                    warn(f"other namespaces share the nodes' memory, and are left out: {error}")
             yield inspector
     except CredentialsError as error:
         raise BadInput(str(error)) from None

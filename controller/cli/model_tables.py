@@ -1,13 +1,19 @@
-"""The tables of models and spares that several commands print."""
+"""The tables of models, spares and room that several commands print."""
 
 from collections.abc import Iterator
 
 from controller.cli.output import print_table, some
 from controller.model import names
 from controller.model.fields import Json
-from controller.model.quantity import UNIT, format_memory
+from controller.state.profiles import SizeSource
 
 MODEL_HEADERS = ("STATE", "NODE", "LAUNCHER", "GPUS", "LAST USED", "REACHABLE")
+_SOURCES = {
+    SizeSource.MEASURED: "measured",
+    SizeSource.DECLARED: "declared",
+    SizeSource.BOUNDED: "upper bound from its log",
+    SizeSource.LIMIT: "guessed from the memory limit",
+}
 
 
 def model_rows(model: Json) -> Iterator[tuple[str, ...]]:
@@ -28,16 +34,44 @@ def model_rows(model: Json) -> Iterator[tuple[str, ...]]:
         yield starting if model["crashLooping"] else state, "-", "-", "-", "-", "no"
 
 
-def print_spares(spares: list[Json], namespaces: list[str]) -> None:
+def print_sizes_and_spares(models: list[Json], namespaces: list[str]) -> None:
+    rows = []
+    for model in models:
+        name = names.title((model["namespace"], model["name"]), namespaces)
+        size = f"{gibibytes(model['sizeBytes'] or 0)} ({_SOURCES.get(model['sizeSource'])})"
+        preload, available, why = "no", "-", ""
+        if spares := model["spares"]:
+            preload = "declared" if spares["declared"] else "auto"
+            available, why = f"{spares['held']} of {spares['wanted']}", spares["whyMissing"]
+        rows.append(
+            (
+                name if model["exists"] else f"{name} (deleted)",
+                size if model["sizeBytes"] else "unknown",
+                model["asleep"],
+                preload,
+                available,
+                why,
+            )
+        )
+    rows.sort(key=lambda row: not row[-1])
+    print_table(("MODEL", "SIZE", "SLEEPERS", "PRELOAD", "SPARES AVAILABLE", "WHY MISSING"), rows)
+
+
+def print_room(room: list[Json]) -> None:
     rows = [
         (
-            names.title((each["namespace"], each["model"]), namespaces),
-            "declared" if each["declared"] else "learnt",
-            each["wanted"],
-            each["held"],
-            format_memory(size * UNIT) if (size := each["sleepMemoryBytes"]) else "unknown",
-            each["whyMissing"],
+            each["gpusBy"],
+            each["nodes"],
+            f"{each['freeGpus']} of {each['gpus']}",
+            f"{each['gpuSleepers']} of {each['gpuSleepersLimit']} ({each['sleepersPerGpu']} a GPU)",
+            each["fullGpus"],
+            f"{gibibytes(each['memoryBytes'])} of {gibibytes(each['memoryLimitBytes'])}",
         )
-        for each in sorted(spares, key=lambda each: not each["whyMissing"])
+        for each in room
     ]
-    print_table(("SPARES OF", "KIND", "WANTED", "HELD", "MEMORY EACH", "WHY MISSING"), rows)
+    print_table(("GPUS BY", "NODES", "FREE GPUS", "SLEEPERS", "FULL GPUS", "INSTANCE MEMORY"), rows)
+
+
+def gibibytes(size: int) -> str:
+    """Takes bytes, as the reports have them."""
+    return f"{round(size / 2**30, 1):.10g}Gi"

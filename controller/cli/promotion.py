@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cache.client import Client
 from cache.errors import ApiError
 from cache.protocol import read_object
+from controller.allocation.preloading.desired import SpareId
 from controller.cli.errors import Failure
 from controller.cli.inspector import Inspector
 from controller.model import names
@@ -40,6 +41,8 @@ def gate_state(inspector: Inspector, live: Ref) -> RolloutState:
     autoscaler always has such a node.
     """
     state = state_of(inspector.cluster, live, inspector.counts)
+    if state.staged and not state.loading:
+        state.loading = _lost_spare(inspector, live)
     decisions = (each for key, each in inspector.decisions.items() if key.config_ref == live)
     if state.staged and state.nodes[Progress.READY] and not any(map(_holds_up, decisions)):
         problems = [each for each in state.problems if not each.startswith("staging on ")]
@@ -48,10 +51,24 @@ def gate_state(inspector: Inspector, live: Ref) -> RolloutState:
     return state
 
 
+def _lost_spare(inspector: Inspector, live: Ref) -> str:
+    """Names a declared spare that a promotion would lose, though the staging was complete once."""
+    index = inspector.room.index
+    for spares in sorted(each for each in index.by_config.get(live, ()) if each.staged):
+        desired = index.desired[spares]
+        needed = min(desired.wanted, index.total(SpareId(spares.model)).held)
+        if desired.declared and index.total(spares).held < needed:
+            why = inspector.room.queue.why_short(desired, inspector.clock.now())
+            return f"{spares.model.name} is not preloaded yet: {why.reason}"
+    return ""
+
+
 def _holds_up(decision: Decision) -> bool:
-    """Whether a promotion now would cool this node, or the next template is at fault there."""
+    """Whether a promotion now would cool this node, or the next template is unproven there."""
     snapshot, staged = decision.snapshot, decision.plan.counts.staged
     if staged.progress is Progress.HALTED or (staged.problem and not staged.node_fault):
+        return True
+    if staged.canary:
         return True
     if staged.progress in (Progress.NONE, Progress.READY):
         return False
@@ -72,6 +89,10 @@ def prepare(inspector: Inspector, live: Ref, *, force: bool = False) -> Promotio
     warnings = []
     if state.staged and not state.complete:
         lack = f"{state.ready} of {state.wanted} staged launchers are Ready"
+        if state.ready >= state.wanted:
+            own = (x for key, x in inspector.decisions.items() if key.config_ref == live)
+            canaries = filter(None, (each.plan.counts.staged.canary for each in own))
+            lack = next(canaries, state.loading) or lack
         why = f"is halted: {state.problems[0]}" if state.halted else f"is incomplete: {lack}"
         if not force:
             raise Failure(

@@ -8,7 +8,7 @@ import anyio
 
 from controller.cli.inspector import Inspector, inspecting
 from controller.cli.output import counted
-from controller.cli.reports.pool import pool_report
+from controller.cli.reports.pool import is_awaited, pool_report
 from controller.cli.warnings import lease_warnings
 from controller.model.duration import format_duration
 from controller.model.fields import Json
@@ -109,7 +109,7 @@ class _PoolWatch:
             f"model {self._inspector.title(each['namespace'], each['model'])} has {each['held']} "
             f"of {counted(each['wanted'], 'spare')}: {each['whyMissing']}"
             for each in self.report["spares"]
-            if each["declared"] and each["whyMissing"]
+            if is_awaited(each)
         )
         others = () if short else chain(of_models, self.report["errors"])
         self._cause = next(chain(in_error, others), f"it lacks {counted(short, 'Ready launcher')}")

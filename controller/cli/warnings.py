@@ -1,10 +1,11 @@
 """What `status` and `plan` warn of, whatever was asked."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 from cache.errors import ApiError
+from controller.allocation.room_totals import without_gpu_room
 from controller.cli.inspector import Inspector
 from controller.cli.leader_state import lease_of
 from controller.cli.leases import LeaseSpec, complaint_about, read_lease
@@ -14,7 +15,7 @@ from controller.model.names import Key, Ref
 from controller.model.pods import Models
 from controller.model.population_policies import Policy
 from controller.reporting.device_classes import why_left_alone, writer_name
-from controller.reporting.findings import model_errors, model_warnings
+from controller.reporting.findings import model_errors, model_warnings, preload_obstacles
 from controller.reporting.readiness import go_populator_warnings
 from controller.state.cluster import OptionalApi
 
@@ -25,8 +26,6 @@ _NO_LEASE = (
 _NO_STEERING_API = "this cluster has no MutatingAdmissionPolicy API, so only `steer -f` can steer"
 # The sidecar signs within seconds of its start.
 _UNSIGNED_SECONDS = 120.0
-# Each keeps 1 to 2 GiB there, and vLLM leaves a tenth of an 80 GB GPU by default.
-_MOST_SLEEPERS_ON_A_GPU = 4
 
 
 def general_warnings(inspector: Inspector) -> list[str]:
@@ -37,7 +36,7 @@ def general_warnings(inspector: Inspector) -> list[str]:
         *_about_the_releases(inspector),
         *_about_undecodable_objects(inspector),
         *_about_the_objects(inspector),
-        *_about_the_models(inspector),
+        *warnings_about_models(inspector),
         *_about_the_nodes(inspector),
         *go_populator_warnings(inspector.cluster),
     ]
@@ -47,12 +46,19 @@ def steering_warnings(inspector: Inspector) -> list[str]:
     return [
         *_about_affinities(inspector),
         *_about_device_classes(inspector),
-        *launcher_warnings(inspector),
+        *sidecar_warnings(inspector),
     ]
 
 
-def launcher_warnings(inspector: Inspector) -> list[str]:
-    return [*_about_sidecars(inspector), *_about_crowded_gpus(inspector)]
+def warnings_about_models(inspector: Inspector) -> list[str]:
+    """Models that have the same warning share one line."""
+    cluster, models = inspector.cluster, defaultdict(list)
+    for model in inspector.models():
+        obstacles = preload_obstacles(inspector.room.index, model)
+        for finding in (*model_warnings(cluster, model), *obstacles):
+            models[finding.text].append(inspector.title(*model.ref))
+    of_models = (f"model {some(titles)}: {text}" for text, titles in models.items())
+    return [*of_models, *_about_gpus_without_room(inspector)]
 
 
 def model_error_texts(inspector: Inspector) -> list[str]:
@@ -103,12 +109,6 @@ def _about_the_nodes(inspector: Inspector) -> list[str]:
     return [f"node {some(on)}: {text}" for text, on in nodes.items()]
 
 
-def _about_the_models(inspector: Inspector) -> Iterator[str]:
-    for model in inspector.models():
-        for finding in model_warnings(inspector.cluster, model):
-            yield f"model {inspector.title(*model.ref)}: {finding.text}"
-
-
 def _about_affinities(inspector: Inspector) -> Iterator[str]:
     cluster, unsteered, astray = inspector.cluster, set(), set()
     pending = (x.pod for x in cluster.pods.pending.values() if inspector.shows(x.namespace))
@@ -136,7 +136,7 @@ def _about_affinities(inspector: Inspector) -> Iterator[str]:
         yield _NO_STEERING_API
 
 
-def _about_sidecars(inspector: Inspector) -> Iterator[str]:
+def sidecar_warnings(inspector: Inspector) -> Iterator[str]:
     unsigned, long_ago = defaultdict(list), inspector.clock.now() - _UNSIGNED_SECONDS
     for each in inspector.cluster.occupancy.all_launchers():
         if (
@@ -156,20 +156,13 @@ def _about_sidecars(inspector: Inspector) -> Iterator[str]:
         )
 
 
-def _about_crowded_gpus(inspector: Inspector) -> Iterator[str]:
-    contents = inspector.cluster.inventory.contents.values()
-    crowds = Counter(
-        (each.key.node, gpu)
-        for each in contents
-        for instance in each.running or ()
-        for gpu in instance.gpus
-        if instance.id != each.awake
-    )
-    if nodes := sorted({node for (node, _), n in crowds.items() if n > _MOST_SLEEPERS_ON_A_GPU}):
-        yield (
-            f"on {some(nodes)}, up to {max(crowds.values())} sleepers share one GPU and keep 1 to "
-            "2 GiB of it each, so a model may not fit there; lower maxInstances"
-        )
+def _about_gpus_without_room(inspector: Inspector) -> list[str]:
+    nodes, with_models = defaultdict(list), {each.namespace for each in inspector.models()}
+    for state in inspector.node_states() if with_models else ():
+        for namespace, why in without_gpu_room(state).items():
+            if namespace in with_models:
+                nodes[namespace, why].append(state.node.name)
+    return [f"namespace {x}: on {some(on)}, {why}" for (x, why), on in nodes.items()]
 
 
 def _about_device_classes(inspector: Inspector) -> list[str]:

@@ -1,19 +1,24 @@
 """What is wrong with a model, or with the way in which a config's models fit its launchers."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from controller.allocation.preloading.desired import SpareId
+from controller.allocation.preloading.spares import SpareIndex
 from controller.launcher.template import memory_limit
 from controller.model.names import Key, Ref
 from controller.model.quantity import format_memory
 from controller.model.server_configs import ServerConfig
 from controller.state.cluster import Cluster
+from controller.state.profiles import SizeSource
 
 CRASH_LOOP = "ModelCrashLooping"
 _MOST_NAMES = 5
 _LAUNCHERS_SAMPLED = 20
+# A `sleep-memory` below this part of the measured size is clearly wrong.
+_CLEARLY_BELOW = 0.9
 
 
 class Finding(NamedTuple):
@@ -41,6 +46,29 @@ def model_warnings(cluster: Cluster, model: ServerConfig) -> Iterator[Finding]:
             "InstanceIdMismatch",
             "FMA's binder computes another instance ID for it than we do, so it is not preloaded",
         )
+    if declared := model.preload.sleep_memory:
+        size = cluster.profiles.of(model).size
+        given, used = f"its sleep-memory of {format_memory(declared)}", format_memory(size.amount)
+        if size.source is SizeSource.MEASURED and declared < size.amount * _CLEARLY_BELOW:
+            yield Finding(
+                "SleepMemoryTooLow", f"{given} is below the measured {used}, which is used"
+            )
+        elif size.source is SizeSource.BOUNDED:
+            least = format_memory(size.least)
+            yield Finding(
+                "SleepMemoryTooLow",
+                f"{given} is below the {least} that its log shows it to need at least, so the "
+                f"log's upper bound of {used} is used",
+            )
+
+
+def preload_obstacles(index: SpareIndex, model: ServerConfig) -> Iterator[Finding]:
+    """Returns what keeps a model from being preloaded on any node, until someone acts."""
+    for staged in () if model.preload.errors else (False, True):
+        desired = index.desired.get(SpareId(model.ref, staged))
+        if desired and (why := desired.obstacle or desired.too_large):
+            where = " into the staged launchers" if staged else ""
+            yield Finding("PreloadBlocked", f"it cannot be preloaded{where}: {why}")
 
 
 def hash_mismatch(cluster: Cluster, config: Ref) -> str:
@@ -68,19 +96,35 @@ def fit_findings(cluster: Cluster, ref: Ref, models: list[ServerConfig]) -> Iter
             )
     if template is None:
         return
-    largest = sorted((max(each, key=_size) for each in by_port.values()), key=_size, reverse=True)
-    together = [each for each in largest[:most] if _size(each)]
-    if (size := sum(map(_size, together))) > (limit := memory_limit(template)):
-        yield Finding(
-            "SleepersExceedMemory",
-            f"FMA may put {_some(together)} to sleep in one launcher, where they take "
-            f"{format_memory(size)} of its limit of {format_memory(int(limit))}; raise the limit, "
-            "or lower maxInstances",
-        )
+    yield from _over_the_limit(cluster, by_port.values(), most, memory_limit(template))
     if template.pod["spec"].get("resourceClaims") and _takes_a_device(cluster, ref):
         yield Finding(
             "TemplateWarning",
             "the template's resourceClaims give idle launchers GPUs that requesters could use",
+        )
+
+
+def _over_the_limit(
+    cluster: Cluster, by_port: Iterable[list[ServerConfig]], max_instances: int, limit: float
+) -> Iterator[Finding]:
+    """Checks the largest models that one launcher could hold. Guesses count for nothing."""
+
+    def known_size(model: ServerConfig) -> float:
+        size = cluster.profiles.of(model).size
+        # An upper bound comes from a load that succeeded, so the model alone is within the limit.
+        most = max(min(size.amount, limit), size.least)
+        return 0 if size.is_guess else most
+
+    largest = sorted((max(each, key=known_size) for each in by_port), key=known_size, reverse=True)
+    together = [each for each in largest[:max_instances] if known_size(each)]
+    if (total := sum(map(known_size, together))) > limit:
+        is_bound = any(cluster.profiles.of(x).size.source is SizeSource.BOUNDED for x in together)
+        yield Finding(
+            "SleepersExceedMemory",
+            f"FMA may put {_some(together)} to sleep in one launcher, where they take "
+            f"{'up to ' if is_bound else ''}{format_memory(int(total))} of its limit of "
+            f"{format_memory(int(limit))}; raise the limit"
+            + (", or lower maxInstances" if len(together) > 1 else ""),
         )
 
 
@@ -91,10 +135,6 @@ def _takes_a_device(cluster: Cluster, config: Ref) -> bool:
     return any(x.uid in cluster.slices.holders for k in keys for x in cluster.launchers(k))
 
 
-def _size(model: ServerConfig) -> int:
-    return model.preload.sleep_memory or 0
-
-
 def _some(models: list[ServerConfig]) -> str:
-    more = " and others" * (len(models) > _MOST_NAMES)
+    more = " and others" if len(models) > _MOST_NAMES else ""
     return ", ".join(each.name for each in models[:_MOST_NAMES]) + more

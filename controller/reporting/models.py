@@ -21,6 +21,7 @@ class Sleeper(NamedTuple):
 @dataclass
 class Model:
     config: str
+    digest: str
     exists: bool = True
     """False if only sleepers are left of its InferenceServerConfig."""
     serving: list[Launcher] = field(default_factory=list)
@@ -39,11 +40,13 @@ class Model:
 def survey_models(cluster: Cluster) -> tuple[dict[Ref, Model], list[Launcher]]:
     """Returns the models by InferenceServerConfig, and the launchers of unknown contents."""
     inventory, unknown = cluster.inventory, []
-    models = {ref: Model(each.config) for ref, each in inventory.server_configs.items()}
+    models = {
+        ref: Model(each.config, each.digest) for ref, each in inventory.server_configs.items()
+    }
 
-    def model(launcher: Launcher, name: str) -> Model:
+    def model(launcher: Launcher, name: str, digest: str = "") -> Model:
         return models.setdefault(
-            Ref(launcher.namespace, name), Model(launcher.config, exists=False)
+            Ref(launcher.namespace, name), Model(launcher.config, digest, exists=False)
         )
 
     for node in sorted(cluster.occupancy.nodes()):
@@ -53,7 +56,9 @@ def survey_models(cluster: Cluster) -> tuple[dict[Ref, Model], list[Launcher]]:
                 continue
             if launcher.binding:
                 model(launcher, launcher.binding.model).serving.append(launcher)
-            if (sleepers := inventory.sleepers(launcher)) is None and not launcher.preloader:
+            sleepers = inventory.sleepers(launcher)
+            is_booting = not (launcher.ready or launcher.was_ready or launcher.signature)
+            if sleepers is None and not (launcher.preloader or is_booting):
                 unknown.append(launcher)
             for instance in sleepers or ():
                 obstacle = out_of_reach(cluster, launcher, instance, in_use)
@@ -61,7 +66,7 @@ def survey_models(cluster: Cluster) -> tuple[dict[Ref, Model], list[Launcher]]:
                 for name in [x.name for x in inventory.models_of(launcher, instance)] or [
                     instance.model
                 ]:
-                    model(launcher, name).sleepers.append(sleeper)
+                    model(launcher, name, instance.digest).sleepers.append(sleeper)
     return dict(sorted(models.items())), unknown
 
 

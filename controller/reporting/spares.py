@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from controller.allocation.preloading.desired import DesiredSpares, SpareId
-from controller.allocation.preloading.placement import Until
+from controller.allocation.preloading.desired import SpareId
+from controller.allocation.preloading.placement import Limit, Until
 from controller.allocation.sleeper_room import SleeperRoom
 from controller.model.names import Ref
-from controller.state.gpus import GpuAssignment
 
 # The search for a cause may read every node.
 _MOST_SEARCHES, _NODES_READ_AFTER_THOSE = 50, 8
@@ -21,6 +20,7 @@ class Spares(NamedTuple):
     why_missing: str = ""
     is_coming: bool = False
     """What is missing will be loaded, with no change to the cluster."""
+    limit: Limit | None = None
 
 
 def survey_spares(
@@ -36,22 +36,6 @@ def survey_spares(
             searches += 1
             most_nodes = math.inf if searches <= _MOST_SEARCHES else _NODES_READ_AFTER_THOSE
             why = room.queue.why_short(desired, now, most_nodes)
-            spares = spares._replace(why_missing=why.reason, is_coming=why.until is Until.SOON)
+            spares = Spares(*spares[:3], why.reason, why.until is Until.SOON, why.limit)
         found[desired.model.ref] = spares
     return found
-
-
-def memory_to_load(room: SleeperRoom, desired: DesiredSpares) -> int:
-    """Returns the host memory that the model's missing spares will take.
-
-    With a device plugin, a model of one GPU needs a sleeper on every GPU of a node.
-    """
-    index, size = room.index, desired.profile.size.amount
-    missing = max(desired.wanted - index.total(desired.id).held, 0)
-    states = (index.states[node] for node in index.nodes.get(desired.model.config_ref, ()))
-    gpus = next(
-        (each.gpus for each in states if each.gpus.count and desired.allows(each.node)), None
-    )
-    if gpus is None or gpus.assignment is GpuAssignment.DRA or desired.profile.gpus > 1:
-        return missing * size
-    return -(-missing // gpus.count) * gpus.count * size

@@ -8,10 +8,15 @@ import click
 from controller.cli.errors import BadInput
 from controller.cli.flags import CommandWithArguments, with_flags
 from controller.cli.inspector import inspecting
-from controller.cli.model_tables import MODEL_HEADERS, model_rows, print_spares
+from controller.cli.model_tables import (
+    MODEL_HEADERS,
+    model_rows,
+    print_room,
+    print_sizes_and_spares,
+)
 from controller.cli.output import output_option, print_json, print_line, print_table, print_warnings
 from controller.cli.reports.models import model_report
-from controller.cli.reports.node import node_report
+from controller.cli.reports.node import describe_load, node_report
 from controller.cli.reports.pod import pod_report
 from controller.cli.shared_flags import INSPECTING
 from controller.cli.warnings import lease_warnings
@@ -61,9 +66,11 @@ def _print_model(report: Json) -> None:
     print_line(text.format_map(report), "bold")
     print_table(MODEL_HEADERS, list(model_rows(report)))
     print_line()
-    if report["spares"]:
-        print_spares([report["spares"]], [report["namespace"]])
-    else:
+    print_sizes_and_spares([report], [report["namespace"]])
+    if window := report["nextWindow"]:
+        text = "Its schedule next asks for preload: {spares} from {opens} until {closes}."
+        print_line(text.format_map(window))
+    elif not (report["spares"] or report["errors"]):
         print_line(f"It is not preloaded. The annotation {names.PRELOAD} asks for that.")
     for header, field, columns in (
         (("WAITING", "WHY", "WHAT TO DO"), "waiting", ("requester", "message", "advice")),
@@ -109,6 +116,18 @@ def _print_node(report: Json) -> None:
     if not report["configs"]:
         print_line()
         print_line(f"No policy or requester wants a launcher on {report['node']}.")
+    if report["room"]:
+        print_line()
+        print_room([report["room"]])
+    if kept_out := report["sparesKeptOut"]:
+        print_line()
+        print_table(
+            ("MISSING SPARE OF", "WHY NOT HERE"),
+            [
+                (_title(report, x, "model") + (" (staged)" if x["staged"] else ""), x["why"])
+                for x in kept_out
+            ],
+        )
     print_warnings(report["warnings"])
 
 
@@ -120,6 +139,11 @@ def _print_configs(report: Json) -> None:
             "{ready} Ready, {bound} bound"
         ).format_map(row)
         print_line(f"{_title(report, row, 'config')}: {summary}", "bold")
+        if row["forPreloading"] > max(row["policy"], row["demand"]):
+            print_line(
+                f"  Preloading asks for {row['forPreloading']}: a launcher for each requester, "
+                "sleeper and load, and some empty ones."
+            )
         for reason in row["reasons"]:
             print_line(f"  ! {reason['message']}", "yellow")
         for launcher in row["launchers"]:
@@ -128,6 +152,8 @@ def _print_configs(report: Json) -> None:
 
 def _print_launcher(launcher: Json) -> None:
     text = launcher["state"] + (f": {launcher['cause']}" if launcher["cause"] else "")
+    if launcher["loading"]:
+        text += f", {describe_load(launcher['loading'])}"
     if launcher["stagedFrom"]:
         text += f", staged from {launcher['stagedFrom']}"
     elif not launcher["upToDate"]:

@@ -7,7 +7,7 @@ import click
 
 from controller.cli.flags import with_flags
 from controller.cli.inspector import inspecting
-from controller.cli.model_tables import MODEL_HEADERS, model_rows, print_spares
+from controller.cli.model_tables import MODEL_HEADERS, model_rows, print_sizes_and_spares
 from controller.cli.output import (
     output_option,
     print_json,
@@ -25,7 +25,7 @@ from controller.model.fields import Json
 @click.command()
 @output_option
 def models(output: str, **values: Any) -> None:
-    """Show where each model sleeps, and whether a requester can reach it now."""
+    """Show each model's size, where it sleeps, and whether a requester can reach it now."""
     (print_json if output == "json" else _print)(asyncio.run(_inquire(values)))
 
 
@@ -43,12 +43,11 @@ def _print(report: Json) -> None:
             (title(each, "name"), *row) for each in report["models"] for row in model_rows(each)
         ]
         print_table(("MODEL", *MODEL_HEADERS), rows)
+        print_line()
+        print_sizes_and_spares(report["models"], report["namespaces"])
     else:
         where = ", ".join(report["namespaces"]) or "any namespace"
         print_line(f"There is no InferenceServerConfig in {where}.")
-    if spares := [each["spares"] for each in report["models"] if each["spares"]]:
-        print_line()
-        print_spares(spares, report["namespaces"])
     if report["unknown"]:
         print_line()
         print_table(

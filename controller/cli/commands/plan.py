@@ -19,6 +19,7 @@ from controller.cli.files.manifests import (
 from controller.cli.files.schemas import refuse_as_the_server_would
 from controller.cli.flags import CommandWithArguments, with_flags
 from controller.cli.inspector import Inspector, inspecting
+from controller.cli.model_tables import gibibytes
 from controller.cli.output import (
     counted,
     output_option,
@@ -163,12 +164,7 @@ def _print(report: Json) -> None:
     for field, when in (("sleepersLost", ""), ("sleepersLostAtPromotion", " at the promotion")):
         if models := [f"{number} of {model}" for model, number in report[field].items()]:
             print_line(f"Sleeping models lost{when}: {some(models)}.")
-    if spares := report["spares"]:
-        rows = [(title((x["namespace"], x["model"]), report["namespaces"]), x) for x in spares]
-        texts = [f"{name} {each['held']} of {each['wanted']}" for name, each in rows]
-        print_line(f"Spares to preload, with what is held: {some(texts)}.")
-        if size := sum((x["wanted"] - x["held"]) * (x["sleepMemoryBytes"] or 0) for x in spares):
-            print_line(f"Their sleepers take {format_memory(size * UNIT)} more host memory.")
+    _print_preloads(report)
     if report["createAnyway"] or report["deleteAnyway"]:
         print_line(
             f"Not counted, as they come without this change too: {report['createAnyway']} to "
@@ -184,6 +180,18 @@ def _print(report: Json) -> None:
         f"{counted(report['warmLost'], 'warm launcher')} lost, "
         f"{report['withModelsLost']} of them with sleeping models."
     )
+
+
+def _print_preloads(report: Json) -> None:
+    for field, kind in (("spares", "Spares"), ("stagedSpares", "Staged spares")):
+        if spares := report[field]:
+            rows = ((title((x["namespace"], x["model"]), report["namespaces"]), x) for x in spares)
+            texts = [f"{each['wanted'] - each['held']} of {name}" for name, each in rows]
+            size = gibibytes(sum(each["memoryBytes"] for each in spares))
+            print_line(f"{kind} to preload: {some(texts)}. Those that have room take {size}.")
+    if by_node := report["sleeperMemoryBytes"]:
+        most = gibibytes(max(by_node.values()))
+        print_line(f"New sleepers take up to {most} on a node, on {counted(len(by_node), 'node')}.")
 
 
 def _print_changes(report: Json) -> None:

@@ -49,7 +49,8 @@ def status(config: str, wait: bool, timeout: float, output: str, **values: Any) 
     if report["problems"]:
         raise Failure(f"{what} is halted: " + "\n".join(report["problems"]))
     if wait and not report["complete"]:
-        raise Failure(f"{what} is not complete after {format_duration(timeout)}")
+        why = f": {report['loading']}" if report["loading"] else ""
+        raise Failure(f"{what} is not complete after {format_duration(timeout)}{why}")
 
 
 @with_flags(INSPECTING)
@@ -167,6 +168,8 @@ def _print(report: Json) -> None:
                 for kind in report["hardware"]
             ],
         )
+    if report["loading"]:
+        print_line(f"Waiting for the staged spares: {report['loading']}.")
     print_line()
 
 

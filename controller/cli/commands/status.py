@@ -8,7 +8,7 @@ import click
 
 from controller.cli.errors import Failure
 from controller.cli.flags import Flag, duration, with_flags
-from controller.cli.model_tables import print_spares
+from controller.cli.model_tables import gibibytes, print_room, print_sizes_and_spares
 from controller.cli.output import (
     counted,
     output_option,
@@ -24,7 +24,6 @@ from controller.cli.waiting import await_pool
 from controller.model.duration import format_duration
 from controller.model.fields import Json
 from controller.model.names import title
-from controller.model.quantity import UNIT, format_memory
 from controller.reporting.rollouts import NODE_STATES
 
 _TIMEOUT = Flag("timeout", duration(0), "How long --wait waits.", 300.0)
@@ -33,9 +32,7 @@ _HEADERS = ("NODES", "WANTED", "READY", "BOUND", "UP-TO-DATE", "DEMAND", "SHORT"
 
 @with_flags(INSPECTING)
 @click.command(params=[_TIMEOUT.option(from_environment=False)])
-@click.option(
-    "--wait", is_flag=True, help="Exit 0 once the launchers and declared spares are there."
-)
+@click.option("--wait", is_flag=True, help="Exit 0 once the launchers and the spares are there.")
 @output_option
 def status(wait: bool, timeout: float, output: str, **values: Any) -> None:
     """Show the pool, what is short, and which requesters wait and why."""
@@ -58,11 +55,14 @@ def _print(report: Json) -> None:
         rows = [(name(row), some(row["nodes"]), row["message"]) for row in report[field]]
         _section((header, "ON", "WHY"), rows)
     _section(
-        ("ROLLOUT", "PHASE", "READY", "NODES", "HALTED BY"),
+        ("ROLLOUT", "PHASE", "READY", "NODES", "WHY"),
         [_rollout(name(row), row) for row in report["rollouts"]],
     )
-    if report["spares"]:
-        print_spares(report["spares"], report["namespaces"])
+    if report["room"]:
+        print_room(report["room"])
+        print_line()
+    if report["models"]:
+        print_sizes_and_spares(report["models"], report["namespaces"])
         print_line()
     _section(
         ("WAITING", "FOR", "ON", "WHY", "WHAT TO DO"),
@@ -98,30 +98,32 @@ def _rollout(config: str, row: Json) -> tuple[str, ...]:
         row["phase"],
         f"{row['ready']}/{row['wanted']}",
         ", ".join(nodes),
-        "; ".join(row["problems"]),
+        "; ".join(row["problems"]) or row["loading"],
     )
 
 
 def _summary(report: Json) -> str:
-    wanted, short, cordoned = (
+    wanted, short, cordoned, preloading = (
         sum(row[count] for row in report["pools"])
-        for count in ("wanted", "short", "shortOnCordoned")
+        for count in ("wanted", "short", "shortOnCordoned", "preloading")
     )
     if wanted:
-        text = f"{wanted - short} of {counted(wanted, 'wanted launcher')} Ready."
+        text = f"{wanted - short - preloading} of {counted(wanted, 'wanted launcher')} Ready."
     else:
         text = f"No launchers are wanted in {', '.join(report['namespaces']) or 'any namespace'}."
+    if preloading:
+        text += f" {preloading} more are being loaded, or are starting for preloading."
     if unplaced := sum(row["unplaced"] for row in report["totalsNotPlaced"]):
         text += f" No node has room for {unplaced} more, which a total asks for."
     if cordoned:
         text += f" Cordoned nodes lack {cordoned}, which --wait does not wait for."
     if spares := report["spares"]:
-        held, asked = (sum(each[count] for each in spares) for count in ("held", "wanted"))
-        text += f" {held} of {counted(asked, 'spare')} held."
+        available, asked = (sum(each[count] for each in spares) for count in ("held", "wanted"))
+        text += f" {available} of {counted(asked, 'spare')} available."
     if gpus := report["preloaderGpus"]:
-        text += f" Preloaders hold {counted(gpus, 'GPU')}."
+        text += f" Preloaders use {counted(gpus, 'GPU')}."
     if asleep := sum(row["sleepMemoryBytes"] for row in report["pools"]):
-        text += f" Sleepers take {format_memory(asleep * UNIT)} of host memory."
+        text += f" Sleepers take {gibibytes(asleep)} of host memory."
     if stranded := sum(row["reason"] == "LauncherStranded" for row in report["waiting"]):
         text += f" {counted(stranded, 'launcher')} stranded, and of no use."
     if waiting := len(report["waiting"]) - stranded:

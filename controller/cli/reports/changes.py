@@ -3,16 +3,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
+from controller.allocation.fit import used_by
+from controller.allocation.preloading.desired import SpareId
 from controller.allocation.reasons import ReasonCode
 from controller.cli.files import deletions, preview
 from controller.cli.files.deletions import Deletion
 from controller.cli.files.manifests import Manifest
 from controller.cli.inspector import Inspector
 from controller.cli.output import some
-from controller.cli.reports.fit import fit_warnings
 from controller.cli.reports.forecast import (
     CREATE_COUNTS,
     NO_CREATES,
+    NO_FORECAST,
     NOW,
     Forecast,
     forecast_of,
@@ -24,6 +26,8 @@ from controller.cli.warnings import general_warnings
 from controller.model.fields import Json
 from controller.model.names import Key, Ref
 from controller.model.pods import Launcher, Models
+from controller.model.quantity import UNIT, format_memory, format_nanos
+from controller.model.requests import MEMORY, Requests
 from controller.model.server_configs import ServerConfig
 from controller.planning.plans import Decision
 from controller.planning.snapshots import Snapshot
@@ -55,7 +59,7 @@ def changes_report(
     """
     cluster, before = inspector.cluster, inspector.decide()
     running = {end for each in before.values() for end in grace_ends(each.snapshot)}
-    anyway = forecast_of(inspector, running) if is_edit else Forecast({}, {}, {}, [], [])
+    anyway = forecast_of(inspector, running) if is_edit else NO_FORECAST
     models_before = dict(cluster.inventory.server_configs)
     deletes: dict[Key, list[Json]] = defaultdict(list)
     for deletion in doomed:
@@ -113,15 +117,14 @@ def changes_report(
         "withModelsLostAtPromotion": sum(models != [] for models in at_promotion),
         "sleepersLostAtPromotion": _by_model(x for models in at_promotion for x in models or ()),
         "extraMemoryBytes": dict(sorted((+memory).items())),
-        "spares": [each for each in edited.spares if each not in anyway.spares],
+        **_preloads(edited, anyway),
         "deletedObjects": [each._asdict() for each in doomed],
         "changes": changes,
         "warnings": [
             *inspector.policy_errors(),
             *general_warnings(inspector),
             *_obstacles(inspector),
-            *_preload_obstacles(inspector),
-            *fit_warnings(cluster, dict(_counts(inspector))),
+            *_too_small_nodes(inspector),
         ],
     }
 
@@ -140,6 +143,34 @@ def added_up(reports: list[Json]) -> Json:
 
 def is_warm_loss(delete: Json) -> bool:
     return bool(delete["warm"] and not delete["replaced"])
+
+
+def _preloads(edited: Forecast, anyway: Forecast) -> Json:
+    """Returns the spares that an edit adds, and the memory of the sleepers that it has loaded."""
+
+    def counts(row: Json) -> list[object]:
+        return [row[x] for x in ("namespace", "model", "staged", "wanted", "held", "declared")]
+
+    by_model, by_node = Counter[SpareId](), Counter[str]()
+    for (spares, _), size in edited.sleeper_memory.items():
+        by_model[spares] += size
+    for (spares, _), size in anyway.sleeper_memory.items():
+        by_model[spares] -= size
+    for (spares, node), size in edited.sleeper_memory.items():
+        if by_model[spares] > 0:
+            by_node[node] += size // UNIT
+    known = [counts(each) for each in anyway.spares]
+    rows = [
+        row | {"memoryBytes": max(size, 0) // UNIT}
+        for row in edited.spares
+        for size in [by_model[SpareId(Ref(row["namespace"], row["model"]), row["staged"])]]
+        if size > 0 or counts(row) not in known
+    ]
+    return {
+        "spares": [each for each in rows if not each["staged"]],
+        "stagedSpares": [each for each in rows if each["staged"]],
+        "sleeperMemoryBytes": dict(sorted(by_node.items())),
+    }
 
 
 def _caused(deletes: list[Json], anyway: list[Json]) -> list[Json]:
@@ -228,17 +259,20 @@ def _obstacles(inspector: Inspector) -> list[str]:
     return [f"{config} on {some(on)}: {text}" for (config, text), on in nodes.items()]
 
 
-def _preload_obstacles(inspector: Inspector) -> Iterator[str]:
-    desired = inspector.term.context.allocator.sleepers.index.desired
-    for (ref, staged), each in sorted(desired.items()):
-        if (why := each.obstacle or each.too_large) and inspector.shows(ref.namespace):
-            where = " into the staged launchers" if staged else ""
-            yield f"model {inspector.title(*ref)} is not preloaded{where}: {why}"
-
-
-def _counts(inspector: Inspector) -> Iterator[tuple[Key, int]]:
+def _too_small_nodes(inspector: Inspector) -> list[str]:
+    """Counts the wanted launchers alone. Other Pods can only make it worse."""
+    requests: dict[str, list[Requests]] = defaultdict(list)
     for key, (snapshot, outcome) in inspector.decisions.items():
-        counts = outcome.counts
-        yield key, max(counts.wanted - counts.blocked, counts.bound)
-        if snapshot.staging:
-            yield key._replace(config=snapshot.staging.config), counts.staged.wanted
+        counts, live, staging = outcome.counts, snapshot.revision, snapshot.staging
+        if live and snapshot.node:
+            wanted = max(counts.wanted - counts.blocked, counts.bound)
+            requests[key.node] += [live.dry_run.requests] * wanted
+        if staging:
+            requests[key.node] += [staging.revision.dry_run.requests] * counts.staged.wanted
+    nodes = defaultdict(list)
+    for resource, show in ((MEMORY, format_memory), ("cpu", format_nanos)):
+        for name, of_node in requests.items():
+            need = used_by(of_node)[resource]
+            if need > (has := inspector.cluster.types.nodes[name].allocatable.get(resource, need)):
+                nodes[f"{show(need)} of {resource}, and {show(has)} is allocatable"].append(name)
+    return [f"launchers cannot fit on {some(on)}: they request {x}" for x, on in nodes.items()]

@@ -1,11 +1,13 @@
 """What the controller would create and delete, with the objects as an inspector has them."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from msgspec import structs
 
 from controller.allocation.fit import memory_of
-from controller.allocation.reasons import ReasonCode
+from controller.allocation.preloading.desired import SpareId
+from controller.allocation.reasons import DeleteReason, ReasonCode
 from controller.cli.inspector import Inspector
 from controller.cli.reports.models import spares_rows
 from controller.model.fields import Json
@@ -16,11 +18,13 @@ from controller.planning.actions import Delete, is_staging
 from controller.planning.plan import plan
 from controller.planning.plans import Decision, Plan
 from controller.planning.snapshots import Snapshot
+from controller.reporting.load_forecast import forecast_loads
 from controller.state.cluster import Cluster
 
 NOW = "now"
 _REPLACED = "once a launcher of the new template is Ready"
 _AFTER_GRACE, _AFTER_WINDOW = "after a grace period", "after the rollback window"
+_AFTER_LOAD, _AFTER_DELETION = "once a spare has been loaded", "within 10 minutes"
 _NO_REPLACEMENT = {ReasonCode.REFUSED, ReasonCode.NODE_CLOSED, ReasonCode.NO_POD_GROUPS}
 CREATE_COUNTS = ("create", "createLater", "staged")
 NO_CREATES: Json = dict.fromkeys(CREATE_COUNTS, 0) | {"laterBecause": None}
@@ -34,15 +38,33 @@ class Forecast(NamedTuple):
     outgoing: list[Launcher]
     """Those that a promotion would end."""
     spares: list[Json]
+    """Those that are missing, the staged ones too."""
+    sleeper_memory: Counter[tuple[SpareId, str]]
+    """What their loads will take, by model and node."""
+
+
+NO_FORECAST = Forecast({}, {}, {}, [], [], Counter())
 
 
 def forecast_of(inspector: Inspector, running: set[float | None]) -> Forecast:
     """Call the inspector's `decide` first."""
     cluster, now = inspector.cluster, inspector.clock.now()
-    spares = [each for each in spares_rows(inspector) if each["held"] < each["wanted"]]
-    forecast = Forecast({}, {}, {}, [], spares)
+    spares = [
+        each | {"staged": staged}
+        for staged in (False, True)
+        for each in spares_rows(inspector, staged=staged)
+        if each["held"] < each["wanted"]
+    ]
+    loads = forecast_loads(cluster, inspector.room, now)
+    later = {pod.uid: (why, _AFTER_LOAD) for pod, why in loads.trims.items()}
+    for state in inspector.room.index.states.values():
+        for launcher in (each for each in state.launchers if each.may_go and each.instances):
+            if all(each.digest and not each.models for each in launcher.instances):
+                later[launcher.pod.uid] = DeleteReason.MODEL_DELETED, _AFTER_DELETION
+    shown = {x: size for x, size in loads.memory.items() if inspector.shows(x[0].model.namespace)}
+    forecast = Forecast({}, {}, {}, [], spares, Counter(shown))
     for key, decision in inspector.decisions.items():
-        forecast.deletes[key] = _deletes(cluster, decision, running, now)
+        forecast.deletes[key] = _deletes(cluster, decision, running, later, now)
         forecast.creates[key], added = _creates(cluster, decision, now)
         forecast.memory[key] = added // UNIT
         if staging := decision.snapshot.staging:
@@ -59,9 +81,16 @@ def grace_ends(snapshot: Snapshot) -> list[float | None]:
 
 
 def _deletes(
-    cluster: Cluster, decision: Decision, running: set[float | None], now: float
+    cluster: Cluster,
+    decision: Decision,
+    running: set[float | None],
+    later: dict[str, tuple[DeleteReason, str]],
+    now: float,
 ) -> list[Json]:
-    """A grace that is `running` keeps its launchers. One that the files start puts a delete off."""
+    """A grace that is `running` keeps its launchers. One that the files start puts a delete off.
+
+    `later` has, by UID, why and when the launchers go that no plan deletes yet.
+    """
     snapshot, first = decision
     staged = {
         digest: each if each.until in running or not each.until else structs.replace(each, until=0)
@@ -81,6 +110,9 @@ def _deletes(
             if isinstance(action, Delete):
                 loss = loss_of(cluster, action.launcher, action.why.value, when)
                 found.setdefault(action.launcher.name, loss)
+    for launcher in (each for each in snapshot.launchers if each.uid in later):
+        why, when = later[launcher.uid]
+        found.setdefault(launcher.name, loss_of(cluster, launcher, why.value, when))
     return [found[name] for name in sorted(found)]
 
 

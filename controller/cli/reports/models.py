@@ -6,7 +6,7 @@ from controller.cli.errors import BadInput
 from controller.cli.inspector import Inspector
 from controller.cli.reports.misses import read_misses
 from controller.cli.reports.pod import waiting_rows
-from controller.cli.warnings import launcher_warnings, model_error_texts
+from controller.cli.warnings import model_error_texts, sidecar_warnings, warnings_about_models
 from controller.model import names
 from controller.model.duration import format_time
 from controller.model.fields import Json, show
@@ -14,7 +14,12 @@ from controller.model.names import Ref
 from controller.model.pods import Launcher
 from controller.model.quantity import UNIT
 from controller.model.server_configs import ServerConfig
-from controller.reporting.findings import fit_findings, model_errors, model_warnings
+from controller.reporting.findings import (
+    fit_findings,
+    model_errors,
+    model_warnings,
+    preload_obstacles,
+)
 from controller.reporting.models import Model, survey_models
 from controller.reporting.spares import survey_spares
 from controller.state.suspects import config_missing
@@ -42,7 +47,8 @@ def models_report(inspector: Inspector) -> Json:
                 f"turned {names.STEER} off"
                 for ref in unsteered
             ),
-            *launcher_warnings(inspector),
+            *warnings_about_models(inspector),
+            *sidecar_warnings(inspector),
         ],
     }
 
@@ -54,7 +60,7 @@ async def model_report(inspector: Inspector, name: str, warnings: list[str]) -> 
     if isinstance(misses, str):
         warnings, misses = [*warnings, f"its misses are not shown: {misses}"], []
     spares = next(iter(spares_rows(inspector, [model.ref])), None)
-    findings = [*model_warnings(cluster, model)]
+    findings = [*model_warnings(cluster, model), *preload_obstacles(inspector.room.index, model)]
     if model.config_ref in cluster.revisions:
         peers = [each for each in inspector.models() if each.config_ref == model.config_ref]
         findings += fit_findings(cluster, model.config_ref, peers)
@@ -62,6 +68,7 @@ async def model_report(inspector: Inspector, name: str, warnings: list[str]) -> 
         warnings = [*warnings, config_missing(model.config)]
     return _model(inspector, model.ref, survey_models(cluster)[0][model.ref], spares) | {
         "startsPerHour": round(cluster.profiles.starts_an_hour(model.ref, now), 2),
+        "nextWindow": _next_window(model, now),
         "waiting": [
             each
             for each in waiting_rows(inspector, now)
@@ -73,12 +80,19 @@ async def model_report(inspector: Inspector, name: str, warnings: list[str]) -> 
     }
 
 
-def spares_rows(inspector: Inspector, only: list[Ref] | None = None) -> list[Json]:
+def size_rows(inspector: Inspector, spares: list[Json]) -> list[Json]:
+    """Returns every model, and each deleted one whose sleepers remain."""
+    found = survey_models(inspector.cluster)[0]
+    by_model = {Ref(each["namespace"], each["model"]): each for each in spares}
+    return [_summary(inspector, x, found[x], by_model.get(x)) for x in inspector.shown(found)]
+
+
+def spares_rows(
+    inspector: Inspector, only: list[Ref] | None = None, *, staged: bool = False
+) -> list[Json]:
     """Call the inspector's `decide` first."""
-    models, allocator = inspector.cluster.inventory.server_configs, inspector.term.context.allocator
-    found = survey_spares(
-        allocator.sleepers, only or inspector.shown(models), inspector.clock.now()
-    )
+    models, now = inspector.cluster.inventory.server_configs, inspector.clock.now()
+    found = survey_spares(inspector.room, only or inspector.shown(models), now, staged=staged)
     return [
         {
             "namespace": ref.namespace,
@@ -87,6 +101,8 @@ def spares_rows(inspector: Inspector, only: list[Ref] | None = None) -> list[Jso
             "held": each.available,
             "declared": each.declared,
             "whyMissing": each.why_missing,
+            "coming": each.is_coming,
+            "limit": each.limit,
             "sleepMemoryBytes": inspector.cluster.profiles.of(models[ref]).size.amount // UNIT
             or None,
         }
@@ -107,18 +123,39 @@ def _find(inspector: Inspector, name: str) -> ServerConfig:
     return found[0]
 
 
-def _model(inspector: Inspector, ref: Ref, model: Model, spares: Json | None) -> Json:
-    usage = inspector.cluster.history.usage.get(ref)
+def _next_window(model: ServerConfig, now: float) -> Json | None:
+    """Returns None for a model that has no valid schedule, or is within a window of it."""
+    if (schedule := model.preload.schedule) is None or schedule.is_open(now):
+        return None
+    opens = schedule.next_change(now)
+    return {
+        "opens": format_time(opens),
+        "closes": format_time(opens + schedule.seconds),
+        "spares": model.preload.scheduled_spares,
+    }
+
+
+def _summary(inspector: Inspector, ref: Ref, model: Model, spares: Json | None) -> Json:
+    size = inspector.cluster.profiles.size(Ref(ref.namespace, model.config), model.digest)
     return {
         "namespace": ref.namespace,
         "name": ref.name,
         "config": model.config,
         "exists": model.exists,
+        "sizeBytes": size.amount // UNIT or None,
+        "sizeSource": size.source,
+        "asleep": len(model.sleepers),
+        "spares": spares,
+    }
+
+
+def _model(inspector: Inspector, ref: Ref, model: Model, spares: Json | None) -> Json:
+    usage = inspector.cluster.history.usage.get(ref)
+    return _summary(inspector, ref, model, spares) | {
         "reachable": model.reachable,
         "lastUsed": None if model.last_used is None else format_time(model.last_used),
-        "lastLoss": usage.loss if usage else None,
+        "lastLoss": usage.last_loss if usage else None,
         "crashLooping": bool(usage and usage.is_crash_looping(inspector.clock.now())),
-        "spares": spares,
         "serving": [
             _place(each) | {"gpus": each.binding.gpus, "awake": each.serving}
             for each in model.serving

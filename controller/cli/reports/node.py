@@ -2,10 +2,12 @@
 
 from difflib import get_close_matches
 
+from controller.allocation.room_totals import without_gpu_room
 from controller.allocation.sleepers import out_of_reach
 from controller.cli.errors import BadInput
 from controller.cli.inspector import Inspector
-from controller.launcher.template import hostname_warning, is_built_from
+from controller.cli.reports.room import kept_out_rows, room_rows
+from controller.launcher.template import Template, hostname_warning, is_built_from
 from controller.model.duration import format_time
 from controller.model.fields import Json, show
 from controller.model.names import HOSTNAME, Key
@@ -36,6 +38,9 @@ def node_report(inspector: Inspector, name: str, warnings: list[str]) -> Json:
         + server_config_missing(cluster, each.namespace, each.server_config)
         for each in cluster.occupancy.unresolved_on(name)
     ]
+    states = [inspector.node_state(name)] if node else []
+    for state in states if inspector.models() else ():
+        warnings += (why for x, why in without_gpu_room(state).items() if inspector.shows(x))
     return {
         "node": name,
         "namespaces": [namespace for namespace in inspector.namespaces if namespace],
@@ -44,6 +49,8 @@ def node_report(inspector: Inspector, name: str, warnings: list[str]) -> Json:
             for x in map(cluster.policies.__getitem__, inspector.shown(cluster.policies))
         ],
         "configs": [account(inspector, key) for key in keys],
+        "room": next(iter(room_rows(states)), None),
+        "sparesKeptOut": kept_out_rows(inspector, name),
         "warnings": list(filter(None, warnings)),
     }
 
@@ -59,6 +66,7 @@ def account(inspector: Inspector, key: Key) -> Json:
         "config": key.config,
         "policy": max((ask.count for ask in snapshot.desired), default=0),
         "demand": outcome.counts.demand,
+        "forPreloading": snapshot.for_preloading,
         "waiting": outcome.counts.waiting,
         "wanted": outcome.counts.wanted,
         "ready": outcome.counts.ready,
@@ -69,7 +77,8 @@ def account(inspector: Inspector, key: Key) -> Json:
                 "name": launcher.name,
                 "state": _state(launcher),
                 "cause": launcher.unschedulable or launcher.waiting or None,
-                "upToDate": bool(template and is_built_from(launcher, template, key)),
+                "upToDate": bool(template and _is_up_to_date(launcher, template, key)),
+                "loading": load_of(inspector.cluster, launcher),
                 "stagedFrom": staged.get(launcher.template_hash),
                 "toBeDeleted": leaving.get(launcher.name),
                 "sleepers": _sleepers(inspector.cluster, launcher),
@@ -77,6 +86,26 @@ def account(inspector: Inspector, key: Key) -> Json:
             for launcher in sorted(snapshot.launchers, key=lambda launcher: launcher.name)
         ],
     }
+
+
+def load_of(cluster: Cluster, launcher: Launcher) -> Json | None:
+    """Returns the load for which a launcher is hidden from the binder, if it is."""
+    if not (launcher.preloader and launcher.idle):
+        return None
+    pod = cluster.preloads.of(launcher)
+    return {"preloader": launcher.preloader, "model": pod.job.model.name if pod else None}
+
+
+def describe_load(load: Json) -> str:
+    if load["model"] is None:
+        return f"hidden from the binder for preloader {load['preloader']}, which does not exist"
+    return f"hidden from the binder while preloader {load['preloader']} loads {load['model']}"
+
+
+def _is_up_to_date(launcher: Launcher, template: Template, key: Key) -> bool:
+    if launcher.preloader:  # It lacks the hash that the binder looks for.
+        return launcher.template_hash == template.hash
+    return is_built_from(launcher, template, key)
 
 
 def _verdict(inspector: Inspector, policy: Policy, node: Node | None) -> Json:
@@ -135,13 +164,14 @@ def _state(launcher: Launcher) -> str:
         state = "unscheduled" if launcher.scheduled_at is None else "starting"
     if launcher.requester:
         return f"{state}, bound to {launcher.requester_name}"
-    return f"{state}, holds models" if launcher.models is Models.SOME else state
+    has_models = launcher.models is Models.SOME and not launcher.preloader
+    return f"{state}, holds models" if has_models else state
 
 
 def _sleepers(cluster: Cluster, launcher: Launcher) -> list[Json] | None:
     """Returns None if we cannot tell what the launcher holds."""
     if (sleepers := cluster.inventory.sleepers(launcher)) is None:
-        return None
+        return [] if launcher.preloader else None
     in_use = cluster.gpus.taken(launcher.node)
     return [
         {

@@ -8,7 +8,7 @@ from cache.resources import PODS
 from controller.cli.errors import BadInput, Failure
 from controller.cli.inspector import Inspector
 from controller.cli.reports.misses import read_misses
-from controller.cli.reports.node import account
+from controller.cli.reports.node import account, describe_load, load_of
 from controller.model import names, pod_wire
 from controller.model.duration import format_duration
 from controller.model.fields import Json, show
@@ -142,6 +142,8 @@ def _launcher(inspector: Inspector, launcher: Launcher) -> Json:
         text = f"launcher {name} is bound to {launcher.requester_name}, which is ending or gone"
         advice = "The binder unbinds it. If that lasts: is FMA's dual-pods controller running?"
         diagnosis = Diagnosis("RequesterEnded", text, advice)
+    elif load := load_of(cluster, launcher):
+        diagnosis = Diagnosis("Preloading", f"launcher {name} is {describe_load(load)}")
     else:
         diagnosis = Diagnosis("Idle", f"launcher {name} is Ready, and not bound")
     return _chain(

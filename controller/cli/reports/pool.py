@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from controller.allocation.reasons import ReasonCode
 from controller.cli.inspector import Inspector
-from controller.cli.reports.models import spares_rows
+from controller.cli.reports.models import size_rows, spares_rows
 from controller.cli.reports.pod import waiting_rows
+from controller.cli.reports.room import room_rows
 from controller.cli.warnings import general_warnings, model_error_texts, steering_warnings
 from controller.model.fields import Json
 from controller.model.quantity import UNIT
@@ -31,11 +32,11 @@ def pool_report(inspector: Inspector, lease_warnings: list[str]) -> Json:
         for reason in outcome.reasons:
             if reason.code is ReasonCode.MEMORY_BUDGET:
                 held_back[key.namespace, key.config, reason.code, reason.text].append(key.node)
-            elif counts.ready < counts.wanted:
+            elif counts.short:
                 shortages[key.namespace, key.config, reason.code, reason.text].append(key.node)
 
     spares, now = spares_rows(inspector), inspector.clock.now()
-    lacks_spares = any(each["declared"] and each["held"] < each["wanted"] for each in spares)
+    lacks_spares = any(map(is_awaited, spares))
     is_invalid = any(model.preload.errors for model in inspector.models())
     return {
         "ready": inspector.is_ready()
@@ -45,6 +46,7 @@ def pool_report(inspector: Inspector, lease_warnings: list[str]) -> Json:
             {"namespace": namespace, "config": config, "nodeType": node_type}
             | dict(zip(COUNTS, _counts(total), strict=True))
             | {"shortOnCordoned": total.cordoned, "heldBack": total.held_back}
+            | {"preloading": total.preloading}
             | {"idleMemoryBytes": total.idle_memory // UNIT}
             | {"sleepMemoryBytes": total.sleep_memory // UNIT}
             for (namespace, config, node_type), total in sorted(pools.items())
@@ -57,6 +59,8 @@ def pool_report(inspector: Inspector, lease_warnings: list[str]) -> Json:
             for config, lacking in unplaced(cluster, ref).items()
         ],
         "rollouts": list(_rollouts(inspector)),
+        "room": room_rows(inspector.node_states()),
+        "models": size_rows(inspector, spares),
         "spares": spares,
         "preloaderGpus": sum(
             each.job.gpus
@@ -72,6 +76,11 @@ def pool_report(inspector: Inspector, lease_warnings: list[str]) -> Json:
         "errors": [*inspector.policy_errors(), *model_error_texts(inspector)],
         "warnings": [*general_warnings(inspector), *steering_warnings(inspector), *lease_warnings],
     }
+
+
+def is_awaited(spares: Json) -> bool:
+    """Whether `--wait` waits for a model's spares. Those of `auto` may have no room to come."""
+    return bool(spares["held"] < spares["wanted"] and (spares["declared"] or spares["coming"]))
 
 
 def _counts(t: Counts) -> tuple[int, ...]:
@@ -98,4 +107,5 @@ def _rollouts(inspector: Inspector) -> Iterator[Json]:
                     "nextConfig": state.config[1] if state.staged else None,
                     **state.counts(),
                     "problems": state.problems,
+                    "loading": state.loading,
                 }

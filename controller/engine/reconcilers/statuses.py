@@ -102,6 +102,7 @@ class Statuses:
         due = set(filter(context.synced, namespaces if "" in changed else namespaces & changed))
         self._announce_stranded(now)
         self._announce_models(now)
+        self._announce_gpus_without_room()
         self._announce_go_populators()
         unwritten: dict[str, list[Subject]] = {}
         for assessment in assess(cluster, context.counts, due, now):
@@ -243,6 +244,16 @@ class Statuses:
                 self._about_models.add(found := (model.uid, text))
                 if found not in before:
                     self._context.events.append(EventRecord(model, reason, text))
+
+    def _announce_gpus_without_room(self) -> None:
+        cluster, no_room = self._cluster, self._context.allocator.sleepers.totals.no_room
+        for (namespace, why), nodes in no_room.items():
+            node = next(iter(nodes))
+            for key in (x for x in cluster.keys_on(node) if x.namespace == namespace):
+                if (config := cluster.configs.get(key.config_ref)) and cluster.is_steered(key):
+                    text, once = f"on {node}, {why}", (config.meta.uid, why)
+                    event = EventRecord(config, "NoRoomForSleepers", text, once_per=once)
+                    self._context.events.append(event)
 
     def _announce_go_populators(self) -> None:
         before, self._go_populators = self._go_populators, {*go_populator_warnings(self._cluster)}

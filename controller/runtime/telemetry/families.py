@@ -13,10 +13,13 @@ from prometheus_client.core import (
 )
 
 from cache.informer import Informer
+from controller.allocation.preloading.placement import Limit
+from controller.allocation.sleeper_room import SleeperRoom
 from controller.engine.scheduling.scheduler import PLAN_QUEUE
 from controller.engine.scheduling.stats import QueueStats
 from controller.engine.term import Term
 from controller.engine.writes import Lane
+from controller.model.names import Ref
 from controller.model.preload_jobs import Status
 from controller.model.quantity import UNIT
 from controller.planning.plans import Phase
@@ -35,6 +38,7 @@ _POOL_GAUGES = {
     "wanted": ("launchers_wanted", "Launchers wanted: the larger of policy and demand, per node."),
     "ready": ("launchers_ready", "Ready launchers that are bound or of the current template."),
     "short": ("launchers_short", "Wanted launchers that are not Ready, summed over nodes."),
+    "preloading": ("launchers_preloading", "Launchers being loaded, or starting for preloading."),
     "blocked": ("launchers_blocked", "Wanted launchers that a cordon or taint keeps off a node."),
     "held_back": ("launchers_held_back", "Launchers that the idle memory budget holds back."),
     "over_budget": ("nodes_over_budget", "Nodes whose idle memory budget is exceeded or blind."),
@@ -135,7 +139,7 @@ class Families:
         gauges = {field: _gauge(*each, labels) for field, each in _POOL_GAUGES.items()}
         malformed = _gauge("config_malformed", "1 if a config cannot be used.", labels)
         memory = _gauge("idle_memory_bytes", "Memory that idle launchers reserve.", labels)
-        asleep = _gauge("sleep_memory_bytes", "Host memory of sleepers of known size.", labels)
+        asleep = _gauge("sleep_memory_bytes", "Host memory of the sleepers.", labels)
         mismatch = _gauge("hash_mismatch", "1 if FMA's binder computes another hash.", labels)
         for config in sorted({*fleet.configs, *index.configs()}):
             total, values = index.of_config(config), self._labels(*config)
@@ -223,6 +227,38 @@ class Families:
                 loads.add_metric([*values, status.value], results.counts[config, status])
             seconds.add_metric(values, results.gpu_seconds.get(config, 0.0))
         yield from (wanted, missing, loads, seconds)
+        yield from self._spares_by_model(term.context.allocator.sleepers)
+        use = term.context.allocator.sleepers.totals.use
+        for name, text, value in (
+            ("instance_memory_bytes", "Host memory of all instances.", use.memory // UNIT),
+            ("instance_memory_limit_bytes", "What the nodes allow.", use.memory_limit // UNIT),
+            ("gpu_sleepers", "Sleepers, counted once for each of their GPUs.", use.gpu_sleepers),
+            ("gpu_sleepers_limit", "What the GPUs allow.", use.gpu_sleepers_limit),
+            ("gpus_full", "GPUs that have no room for another sleeper.", use.full_gpus),
+        ):
+            yield GaugeMetricFamily(f"fma_populator_{name}", text, value=value)
+
+    def _spares_by_model(self, room: SleeperRoom) -> Iterator[Metric]:
+        """Names the declared models first. Those past `MOST_MODELS` share an empty name."""
+        wanted, missing, by_limit = Counter[Ref](), Counter[Ref](), Counter[Limit | None]()
+        live = (each for each in room.index.desired.values() if not each.staged)
+        for rank, each in enumerate(sorted(live, key=lambda x: (not x.declared, x.model.ref))):
+            model = each.model.ref if rank < MOST_MODELS else Ref("", "")
+            lacking = max(each.wanted - room.index.total(each.id).available, 0)
+            verdict = room.queue.blocked.get(each.id)
+            wanted[model] += each.wanted
+            missing[model] += lacking
+            by_limit[verdict.limit if verdict else None] += lacking
+        labels = self._labels("namespace", "model")
+        for name, counts in (("wanted", wanted), ("missing", missing)):
+            family = _gauge(f"model_spares_{name}", f"Spares {name}, by model.", labels)
+            for model, value in (counts or {Ref("", ""): 0}).items():
+                family.add_metric(self._labels(*model), value)
+            yield family
+        blocked = _gauge("spares_blocked", "Missing spares that a limit keeps out.", ["limit"])
+        for limit in Limit:
+            blocked.add_metric([limit.value], by_limit[limit])
+        yield blocked
 
     def _policies(self, fleet: Cluster) -> Iterator[Metric]:
         labels = self._labels("namespace", "lpp_name")
