@@ -5,7 +5,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from controller.sandbox.admin import Json
@@ -23,7 +23,14 @@ def is_preloader(pod: Json) -> bool:
 
 
 class Container:
-    def __init__(self, pod: Json, gpus: Sequence[str], hardware: Hardware) -> None:
+    def __init__(
+        self,
+        pod: Json,
+        gpus: Sequence[str],
+        hardware: Hardware,
+        programs: Mapping[str, Sequence[str]],
+    ) -> None:
+        """`programs` has the command for each image that is not of this release."""
         self.restarts = 0
         self._folder = tempfile.TemporaryDirectory(prefix="launcher-populator-")
         folder = Path(self._folder.name)
@@ -35,7 +42,8 @@ class Container:
             x.replace(spec["terminationMessagePath"], str(self._message)) for x in spec["command"]
         )
         # With -P, a folder named "controller" or "cache" in the current one cannot shadow ours.
-        self._command = [sys.executable, "-P", "-m", "controller", *list(words)[1:]]
+        program = programs.get(spec["image"], (sys.executable, "-P", "-m", "controller"))
+        self._command = [*program, *list(words)[1:]]
         self._environment = {each["name"]: _value(each, pod) for each in spec["env"]}
         self._environment["PATH"] = str(folder)
         self._kill_at: float | None = None

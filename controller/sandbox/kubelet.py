@@ -57,6 +57,8 @@ class Kubelet(Simulator):
         self._requester_seconds = requester_seconds
         self._pending_since: dict[str, float] = {}
         self._given: dict[str, list[str]] = {}
+        self.programs: dict[str, Sequence[str]] = {}
+        """By image: the command of another release's preloader."""
         self.containers: dict[str, Container] = {}
         """Those of the preloaders that have not ended, by UID."""
 
@@ -96,7 +98,8 @@ class Kubelet(Simulator):
                     yield from self.exclusive(meta["uid"], reap)
             elif is_preloader(pod) and pod["status"]["phase"] == "Running":
                 if not _has_exited(pod):
-                    self.containers[meta["uid"]] = Container(pod, gpus_of(pod), self.hardware)
+                    container = Container(pod, gpus_of(pod), self.hardware, self.programs)
+                    self.containers[meta["uid"]] = container
             elif _waits_to_start(pod):
                 since = self._pending_since[meta["uid"]] = earlier.get(meta["uid"], now)
                 if self.starting and now - since >= self._seconds_to_start(pod):

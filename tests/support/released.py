@@ -6,7 +6,7 @@ import sys
 
 from tests.support.reference import ROOT
 
-RELEASES = FIRST_RELEASE, LAST_RELEASE = "5f8efc0", "95f7526"
+RELEASES = "5f8efc0", "95f7526", "3bd66e9"
 PACKAGES = ("cache", "controller")
 
 # An installed copy or PYTHONPATH could otherwise stand in for the tree, with no sign of it.
