@@ -10,7 +10,8 @@ from tests.support import audit
 from tests.support.chart import install
 from tests.support.commands import says
 from tests.support.launchers import binder_running, with_options
-from tests.support.preloading import harm_done, model
+from tests.support.loads import model
+from tests.support.preloading import harm_done
 from tests.support.steering import steer
 from tests.support.waiting import eventually
 from tests.support.world import world_on
@@ -25,7 +26,7 @@ async def test_the_chart_the_fill_steering_preloading_and_staging_work():
             _, start = await install(world, kube="1.31.0", settings={"min-ready": "0s"})
             start()
             await world.add_nodes("n1", "n2", "n3", resources={objects.GPU: 1})
-            await world.apply(objects.config("vllm"), model("chat", 8100, 1))
+            await world.apply(objects.config("vllm"), model("chat", 1))
             await world.set_count(1)
             async with binder_running(world, serves_http=True) as binder:
                 await eventually(partial(world.admin.items, "Pod", objects.ASLEEP + "chat"))
