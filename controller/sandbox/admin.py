@@ -31,6 +31,7 @@ _CLUSTER_KINDS = {
     "PriorityClass",
     "Queue",
     "ResourceSlice",
+    "RuntimeClass",
     "ValidatingAdmissionPolicy",
     "ValidatingAdmissionPolicyBinding",
 }

@@ -58,7 +58,7 @@ metadata:
   name: shared-chat
 spec:
   launcherConfigName: shared
-  modelServerConfig: {port: 8005, options: --model Qwen/Qwen2.5-0.5B-Instruct}
+  modelServerConfig: {port: 8005, options: --model Qwen/Qwen2.5-0.5B-Instruct --enable-sleep-mode}
 ---
 apiVersion: v1
 kind: Pod

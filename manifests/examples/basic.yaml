@@ -23,7 +23,7 @@ kind: LauncherConfig
 metadata:
   name: basic
 spec:
-  maxInstances: 2
+  maxInstances: 1
   podTemplate:
     spec:
       serviceAccountName: basic-launcher
@@ -34,7 +34,8 @@ spec:
           resources:
             requests: {cpu: "1", memory: 4Gi}
             limits:
-              memory: 48Gi  # Sleepers keep their weights here: about 16Gi for a 7B model.
+              # A sleeper takes up to twice its weights, plus 4Gi. A 7B model took 31Gi.
+              memory: 36Gi
 ---
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: LauncherPopulationPolicy

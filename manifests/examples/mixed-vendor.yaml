@@ -24,7 +24,7 @@ kind: LauncherConfig
 metadata:
   name: mixed
 spec:
-  maxInstances: 2
+  maxInstances: 1
   podTemplate:
     spec:
       serviceAccountName: mixed-launcher
@@ -35,7 +35,7 @@ spec:
           resources:
             requests: {cpu: "1", memory: 4Gi}
             limits:
-              memory: 16Gi
+              memory: 36Gi  # Enough for the sleeper of a 7B model.
 ---
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: LauncherPopulationPolicy

@@ -1,4 +1,5 @@
-# From nothing to a hot start: launchers, two preloaded models, and a Deployment for each.
+# From nothing to a hot start, where NVIDIA's device plugin hands out the GPUs: launchers, two
+# preloaded models, and a Deployment for each. For DRA, see quickstart-dra.yaml.
 # Replace the two images with where you keep FMA's.
 ---
 # FMA's sidecar reports a launcher's models by annotating its own Pod.
@@ -23,11 +24,18 @@ apiVersion: fma.llm-d.ai/v1alpha1
 kind: LauncherConfig
 metadata:
   name: vllm
+  annotations:
+    # Keeps every model of this config asleep and ready, in up to half of a node's memory. A device
+    # plugin may hand out any free GPU, so a model needs a sleeper on each GPU of one node.
+    populator.fma.llm-d.ai/preload: auto
 spec:
-  maxInstances: 2
+  maxInstances: 1  # Each sleeper has a launcher of its own, so all models can share one port.
   podTemplate:
     spec:
       serviceAccountName: launcher
+      # Launchers claim no GPU, and see them all through NVIDIA's container runtime. Unless that is
+      # the nodes' default runtime, name it:
+      # runtimeClassName: nvidia
       tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
       containers:
         - name: inference-server
@@ -36,34 +44,32 @@ spec:
           resources:
             requests: {cpu: "1", memory: 4Gi}
             limits:
-              memory: 48Gi  # Sleepers keep their weights here.
+              # A sleeper takes up to twice its weights, plus 4Gi. A 7B model took 31Gi.
+              memory: 36Gi
 ---
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: LauncherPopulationPolicy
 metadata:
   name: vllm
-  annotations:
-    populator.fma.llm-d.ai/count-per: nvidia.com/gpu
 spec:
   enhancedNodeSelector:
     labelSelector: {}
+    allocatableResources:
+      nvidia.com/gpu: {min: 1}
   countForLauncher:
-    - {launcherConfigName: vllm, launcherCount: 1}
+    - {launcherConfigName: vllm, launcherCount: 1}  # Preloading adds the launchers that it needs.
 ---
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: InferenceServerConfig
 metadata:
   name: chat
-  annotations:
-    populator.fma.llm-d.ai/preload: "1"
-    populator.fma.llm-d.ai/sleep-memory: 16Gi
 spec:
   launcherConfigName: vllm
   modelServerConfig:
     port: 8005
-    options: --model Qwen/Qwen2.5-7B-Instruct --enable-sleep-mode
-    env_vars:
-      VLLM_SERVER_DEV_MODE: "1"
+    # Each sleeper keeps 1.9 GiB of its GPU. On an 80 GB GPU, 0.85 leaves room for five of them
+    # beside the model that serves, and vLLM's default of 0.92 for two.
+    options: --model Qwen/Qwen2.5-7B-Instruct --enable-sleep-mode --gpu-memory-utilization 0.85
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -94,16 +100,11 @@ apiVersion: fma.llm-d.ai/v1alpha1
 kind: InferenceServerConfig
 metadata:
   name: code
-  annotations:
-    populator.fma.llm-d.ai/preload: "1"
-    populator.fma.llm-d.ai/sleep-memory: 16Gi
 spec:
   launcherConfigName: vllm
   modelServerConfig:
-    port: 8006  # Models on one port would evict each other.
-    options: --model Qwen/Qwen2.5-Coder-7B-Instruct --enable-sleep-mode
-    env_vars:
-      VLLM_SERVER_DEV_MODE: "1"
+    port: 8005
+    options: --model Qwen/Qwen2.5-Coder-7B-Instruct --enable-sleep-mode --gpu-memory-utilization 0.85
 ---
 apiVersion: apps/v1
 kind: Deployment

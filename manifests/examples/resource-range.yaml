@@ -23,7 +23,7 @@ kind: LauncherConfig
 metadata:
   name: ranged
 spec:
-  maxInstances: 2
+  maxInstances: 1
   podTemplate:
     spec:
       serviceAccountName: ranged-launcher
@@ -34,7 +34,7 @@ spec:
           resources:
             requests: {cpu: "1", memory: 4Gi}
             limits:
-              memory: 16Gi
+              memory: 36Gi  # Enough for the sleeper of a 7B model.
 ---
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: LauncherPopulationPolicy

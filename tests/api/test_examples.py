@@ -34,7 +34,8 @@ async def world(world):
 
 
 def test_no_example_is_left_untested():
-    assert {path.stem for path in EXAMPLES.iterdir()} == {*EXPECTED, "kai", "quickstart", "sizing"}
+    elsewhere = {"kai", "quickstart", "quickstart-dra", "sizing"}
+    assert {path.stem for path in EXAMPLES.iterdir()} == {*EXPECTED, *elsewhere}
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -46,7 +47,7 @@ async def test_an_example_gives_the_launchers_that_it_describes(world, name):
     assert await world.counts() == EXPECTED[name]
     for pod in await world.launchers():
         limits = pod["spec"]["containers"][0]["resources"]["limits"]
-        assert limits == {"memory": "48Gi" if name == "basic" else "16Gi", "nvidia.com/gpu": "0"}
+        assert limits == {"memory": "16Gi" if "aliyun" in name else "36Gi", "nvidia.com/gpu": "0"}
 
 
 @needs_reference

@@ -3,17 +3,27 @@
 import re
 
 import pytest
+import yaml
 
 from controller.model.affinity import PREFERRED
 from controller.sandbox import objects
+from controller.sandbox.vllm import QWEN_7B
 from tests.support.chart import CHART, helm, install, rendered, the
 from tests.support.commands import report
 from tests.support.launchers import binder_running
+from tests.support.loads import add_node
 from tests.support.preloading import harm_done
-from tests.support.steering import OWN_TERM
+from tests.support.steering import OWN_TERM, steer
+from tests.support.trouble import until_said
 from tests.support.waiting import eventually
 
 ON = {"steeringPolicy": {"enabled": True}}
+RUNTIME_CLASS = {
+    "apiVersion": "node.k8s.io/v1",
+    "kind": "RuntimeClass",
+    "metadata": {"name": "nvidia"},
+    "handler": "nvidia",
+}
 
 
 async def admitted(admin, model, affinity=None, **notes):
@@ -54,36 +64,48 @@ async def test_the_chart_uses_the_version_that_the_cluster_has(flags, version):
     assert (found, "kind: Deployment" in text) == ([version] if version else [], True)
 
 
-async def test_the_readmes_example_starts_hot_the_first_time_with_the_chart(world):
+async def test_helms_notes_say_that_the_policy_steers(world):
     kubeconfig = world.plane.api.kubeconfig(namespace=world.namespace)
     notes = await helm("install", "x", CHART, "--dry-run=server", f"--kubeconfig={kubeconfig}")
     assert "v1beta1\nkind: MutatingAdmissionPolicy" in notes.stdout, notes.stderr
     assert "An admission policy steers" in notes.stdout
-    await world.add_nodes("n1", "n2", resources={objects.GPU: 2})
+
+
+@pytest.mark.parametrize("dra", [False, True])
+async def test_the_quickstarts_models_start_hot_the_first_time_with_real_sizes(world, dra):
+    world.hardware.sizes |= dict.fromkeys(("chat", "code"), QWEN_7B)
+    await world.add_nodes("no-gpu")
     for name in ("n1", "n2"):
+        await add_node(world, name, 2, dra=dra)
         taints = [{"key": objects.GPU, "value": "present", "effect": "NoSchedule"}]
         await world.admin.patch("Node", name, {"spec": {"taints": taints}})
-    items, start = await install(world, **ON)
-    start()
-    path = re.search(
-        r"apply.* -f (manifests/examples/\S+)", (CHART.parents[1] / "README.md").read_text()
+    items, start = await install(
+        world, **ON, **({"settings": {"steer-devices": True}} if dra else {})
     )
+    start()
+    path = CHART.parent / f"examples/quickstart{'-dra' if dra else ''}.yaml"
+    text = path.read_text()
+    if dra:
+        text = steer("-f", str(path), "--dra", "-n", world.namespace)
+        classes = (x for x in yaml.safe_load_all(text) if x and x["kind"] == "DeviceClass")
+        await world.apply_until_the_end(objects.device_class(), RUNTIME_CLASS, *classes)
+
+    async def status():
+        return (await world.cli("status", "--wait", "--timeout=90s")).stdout
+
     async with binder_running(world, serves_http=True) as binder:
-        applied = await world.kubectl("apply", "-f", CHART.parents[1] / path[1])
+        applied = await world.kubectl("apply", "-f", "-", stdin=text)
         assert applied.returncode == 0, applied.stderr
         await eventually(lambda: world.admin.items("ConfigMap"))
-        waited = await world.cli("status", "--wait", "--timeout=90s")
-        assert (waited.returncode, "2 of 2 spares held" in waited.stdout) == (0, True), waited
-        assert "Warning" not in waited.stdout
-        for name in ("chat", "code"):
-            await eventually(
-                lambda name=name: world.admin.items("Pod", f"next.{objects.OURS}{name}")
-            )
+        for number, name in enumerate(("chat", "code")):
+            assert "Warning" not in await until_said(status, "2 of 2 spares")
             template = (await world.admin.get("Deployment", name))["spec"]["template"]
-            template["metadata"]["name"] = name
+            template["metadata"]["name"] = f"{name}-{number}"
             await world.admin.create({"apiVersion": "v1", "kind": "Pod", **template})
-        await eventually(lambda: [each.path for each in binder.starts], ["hot", "hot"])
-        assert harm_done(binder) == []
+            await eventually(lambda: len(binder.starts), number + 1)
+        assert [each.path for each in binder.starts] == ["hot"] * 2
+        assert (harm_done(binder), world.hardware.failures) == ([], [])
+    assert (await world.counts()).keys() == {"n1", "n2"}
     assert the(items, "PriorityClass")["preemptionPolicy"] == "Never"
 
 
