@@ -48,10 +48,14 @@ NO_WORTH = Worth()
 
 
 def sleepers_per_gpu(settings: GpuSettings) -> int:
-    """Returns how many sleepers leave room on a GPU for the most demanding model to start."""
+    """Returns how many sleepers leave room on a GPU for the most demanding model to start.
+
+    On a shared GPU it leaves room for as many such models as could be awake together.
+    """
     if settings.most_sleepers is not None:
         return settings.most_sleepers
-    left = settings.memory * (1 - settings.utilization) - _GPU_MEMORY_BEYOND_THE_SHARE
+    each = settings.memory * settings.utilization + _GPU_MEMORY_BEYOND_THE_SHARE
+    left = settings.memory - each * max(min(settings.shares, settings.memory // each), 1)
     return max(math.floor(left / _GPU_MEMORY_OF_A_SLEEPER), 0)
 
 

@@ -1,5 +1,6 @@
 """Nodes, reduced to what selection and placement need. A heartbeat changes none of it."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -25,6 +26,7 @@ _DRIVER_UPGRADE: DrainLabels = tuple(
     for step in ("cordon", "wait-for-jobs", "pod-deletion", "drain", "pod-restart", "validation")
 )
 _GKE_SHARING = "cloud.google.com/gke-gpu-sharing-strategy"
+_GKE_PARTITION = "cloud.google.com/gke-gpu-partition-size"
 _PRODUCT_LABELS = (
     "nvidia.com/gpu.product",
     "amd.com/gpu.product-name",
@@ -88,20 +90,27 @@ class Node(Struct, frozen=True):
         offered = self.allocatable.get(names.NVIDIA_GPU, 0) // UNIT
         if self.labels.get(_GKE_SHARING):
             replicas = self.number("cloud.google.com/gke-max-shared-clients-per-gpu")
-        return max(replicas, offered // cards if cards and not self._is_partitioned else 0, 1)
+        return max(replicas, offered // cards if cards and not self.is_partitioned else 0, 1)
 
     @property
     def has_whole_gpus(self) -> bool:
         """Whether each `nvidia.com/gpu` that it offers is a GPU, not a share or a partition."""
         is_shared = self.shares_per_gpu > 1 or self.labels.get(_GKE_SHARING)
-        return not (is_shared or self._is_partitioned)
+        return not (is_shared or self.is_partitioned)
 
     @property
-    def _is_partitioned(self) -> bool:
+    def is_partitioned(self) -> bool:
         # `single` is the GPU Operator's default, also on nodes where MIG is off.
         is_single = self.labels.get("nvidia.com/mig.strategy") == "single"
         is_mig = is_single and "-MIG-" in self.labels.get(f"{names.NVIDIA_GPU}.product", "")
-        return is_mig or bool(self.labels.get("cloud.google.com/gke-gpu-partition-size"))
+        return is_mig or bool(self.labels.get(_GKE_PARTITION))
+
+    @property
+    def gpu_mebibytes(self) -> int:
+        """The memory of one GPU or partition, or 0 if no label says."""
+        if found := re.fullmatch(r"\dg\.(\d{1,3})gb", self.labels.get(_GKE_PARTITION, "")):
+            return int(found[1]) * 1024
+        return self.number(f"{names.NVIDIA_GPU}.memory")
 
     def number(self, label: str) -> int:
         text = self.labels.get(label, "")

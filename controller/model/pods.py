@@ -91,6 +91,8 @@ class Launcher(Struct, frozen=True, gc=False):
     """The preloader for whose load it is hidden from the binder."""
     out_of_memory: bool = False
     """Its last restart came of passing its memory limit."""
+    is_elsewhere: bool = False
+    """It runs on another node than its label says."""
 
     @property
     def key(self) -> Key:
@@ -99,6 +101,11 @@ class Launcher(Struct, frozen=True, gc=False):
     @property
     def live(self) -> bool:
         return not (self.terminating or self.finished)
+
+    @property
+    def is_on_node(self) -> bool:
+        """Whether it is scheduled to its node. If not, it holds nothing there."""
+        return self.scheduled_at is not None and not self.is_elsewhere
 
     @property
     def ready(self) -> bool:
@@ -235,6 +242,7 @@ def _launcher(pod: pod_wire.Pod, node: str, config: str) -> Launcher:
         # With the binder's hash it is not hidden, whatever annotations its template has.
         preloader="" if notes.config_hash else notes.loading.removeprefix(LOADING_FORMAT),
         out_of_memory=any(map(_ran_out_of_memory, status.container_statuses)),
+        is_elsewhere=pod.spec.node_name not in ("", node),
     )
 
 

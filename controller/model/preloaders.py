@@ -8,8 +8,9 @@ from msgspec import Struct
 from controller.model import pod_wire, preload_jobs_v1
 from controller.model.duration import epoch
 from controller.model.instances import Instance
-from controller.model.names import Key, Ref
+from controller.model.names import NVIDIA_GPU, Key, Ref
 from controller.model.preload_jobs import Job, Report, Status
+from controller.model.quantity import UNIT
 
 T = TypeVar("T")
 
@@ -32,6 +33,8 @@ class Preloader(Struct, frozen=True, gc=False):
     reported_at: float = 0.0
     v1_loads: tuple[preload_jobs_v1.Load, ...] = ()
     """Set if its job has version 1, whose launchers were not hidden and need not be empty."""
+    lacks_gpus: bool = False
+    """Its Pod requests fewer GPUs of a device plugin than its job says."""
 
     @property
     def ref(self) -> Ref:
@@ -100,6 +103,7 @@ def decode_preloader(pod: pod_wire.Pod) -> Preloader | None:
         report=report,
         reported_at=max((epoch(each.finished_at, created) for each in endings), default=0.0),
         v1_loads=v1_job.loads if v1_job else (),
+        lacks_gpus=dict(pod.spec.requests()).get(NVIDIA_GPU, 0) < job.gpus * UNIT,
     )
 
 

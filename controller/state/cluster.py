@@ -65,14 +65,20 @@ class Cluster:
         self.occupancy = Occupancy()
         self.preloads, self.slices = Preloads(), Slices()
         self.inventory = Inventory(self.preloads)
-        nodes, history, steers = self.types.nodes, self.history, options.steer_devices
-        self.gpus = Gpus(
-            nodes, self.occupancy, self.slices, self.preloads, history, steers_devices=steers
-        )
+        nodes, history = self.types.nodes, self.history
         self.profiles = Profiles(self.inventory, history, self.configs, self.revisions)
         self._learning = Learning(history, self.inventory, self.occupancy, self.revisions)
         self.pods = PodChanges(
             self.occupancy, self.inventory, self.preloads, history, self._learning
+        )
+        self.gpus = Gpus(
+            nodes,
+            self.occupancy,
+            self.slices,
+            self.preloads,
+            history,
+            self.pods.ending,
+            steers_devices=options.steer_devices,
         )
         self.policies: dict[Ref, Policy] = {}
         """As they act now."""
@@ -471,7 +477,7 @@ def _is_lowered(before: tuple[DesiredCount, ...], after: tuple[DesiredCount, ...
 
 def _placement(node: Node) -> Node:
     """Returns all that a plan reads of a node, besides what the policies make of it."""
-    gpus = node.shares_per_gpu, node.has_whole_gpus, node.number(f"{names.NVIDIA_GPU}.memory")
+    gpus = node.shares_per_gpu, node.has_whole_gpus, node.is_partitioned, node.gpu_mebibytes
     return structs.replace(node, labels={"hardware": node.hardware, "gpus": str(gpus)})
 
 

@@ -11,6 +11,7 @@ from controller.model.names import NVIDIA_GPU
 from controller.model.nodes import Node
 from controller.model.occupants import NO_OTHER_PODS
 from controller.model.quantity import UNIT
+from controller.model.requesters import InactiveRequester, Requester
 from controller.state.history import History
 from controller.state.occupancy import Occupancy
 from controller.state.preloads import Preloads
@@ -52,6 +53,8 @@ class NodeGpus(Struct, frozen=True):
     """When the newest of those workloads was created."""
     preloading: frozenset[str] = frozenset()
     """Those that preloaders have claimed by UUID."""
+    cards: int | None = None
+    """Where `count` is of shares: the GPUs behind them, or 0 if they are MIG partitions."""
 
     def is_surely_free(self, instance: OnGpus) -> bool:
         """Whether no Pod holds the instance's GPUs.
@@ -68,6 +71,11 @@ class NodeGpus(Struct, frozen=True):
         if self.assignment is GpuAssignment.DRA:
             # A DeviceClass offers only one set of several GPUs on a node.
             return singles or min(len(in_reach), 1)
+        if self.cards is not None:
+            # A share may be of any GPU that is not full, and a sleeper serves only one requester.
+            return int(
+                not self.starting and self.free > 0 and singles >= self.cards - len(self.taken) > 0
+            )
         sure = {each.gpus for each in sleepers if self.is_surely_free(each)}
         covered = max(sum(len(gpus) == 1 for gpus in sure), singles - self.of_others)
         if covered - self.starting >= self.free:
@@ -84,11 +92,13 @@ class Gpus:
         slices: Slices,
         preloads: Preloads,
         history: History,
+        ending: Mapping[str, InactiveRequester],
         *,
         steers_devices: bool,
     ) -> None:
         self._nodes, self._occupancy, self._slices = nodes, occupancy, slices
         self._preloads, self._history, self._steers_devices = preloads, history, steers_devices
+        self._ending = ending
 
     def of(self, name: str) -> NodeGpus:
         if (node := self._nodes.get(name)) is None:
@@ -98,7 +108,9 @@ class Gpus:
         taken, starting = self._held_by_requesters(node)
         taken |= self._slices.claimed(name)
         others = self._history.other_pods.get(name, NO_OTHER_PODS)
-        active = (each for each in self._preloads.on(name) if each.is_active)
+        cards = (
+            0 if node.is_partitioned or node.shares_per_gpu == 1 else count // node.shares_per_gpu
+        )
         return NodeGpus(
             GpuAssignment.DRA if is_steered else GpuAssignment.DEVICE_PLUGIN,
             count,
@@ -108,7 +120,8 @@ class Gpus:
             starting,
             others.gpus,
             others.gpus_since,
-            frozenset(gpu for each in active for gpu in each.job.expected),
+            frozenset(self._held_by_preloaders(name)),
+            None if node.has_whole_gpus else cards,
         )
 
     def taken(self, name: str) -> frozenset[str]:
@@ -116,26 +129,57 @@ class Gpus:
         gpus = self.of(name)
         return gpus.taken | gpus.preloading
 
+    def has_neighbours(self, node: str, namespace: str) -> bool:
+        """Whether another namespace has launchers, or demand for some, on the node.
+
+        If so, what this one's annotations say counts only as far as its Pods really hold it.
+        """
+        return any(each.namespace != namespace for each in self._occupancy.keys_on(node))
+
+    def _held_by_preloaders(self, node: str) -> set[str]:
+        held: set[str] = set()
+        for pod in (each for each in self._preloads.on(node) if each.is_active):
+            gpus = set(pod.job.expected)
+            # One with no UID is ours, and is being created.
+            if gpus and pod.uid and self.has_neighbours(node, pod.namespace):
+                gpus &= self._slices.claimed(node, by_preloaders=True)
+            held |= gpus
+        return held
+
     def _held_by_requesters(self, node: Node) -> tuple[set[str], int]:
         """Returns the GPUs that are full, and how many more are held under unknown UUIDs.
 
         A requester that is ending has its GPUs until its unbind.
         """
         requesters = {each.uid: each for each in self._occupancy.requesters_on(node.name)}
-        holders = {uid: each.gpus for uid, each in requesters.items()}
+        holders = {(each.namespace, uid): each.gpus for uid, each in requesters.items()}
         for launcher in self._occupancy.launchers_on(node.name):
             if launcher.binding:
-                holders[launcher.requester_uid] = launcher.binding.gpus
+                holders[launcher.namespace, launcher.requester_uid] = launcher.binding.gpus
         shares: dict[str, list[float]] = {}
         starting = 0
-        for uid, gpus in holders.items():
-            requester = requesters.get(uid)
-            if requester and not gpus:
+        for (namespace, uid), named in holders.items():
+            requester, gpus = requesters.get(uid), named
+            if requester and not named:
                 starting += dict(requester.requests).get(NVIDIA_GPU, 0) // UNIT
+            if named and self.has_neighbours(node.name, namespace):
+                pod = self._ending[uid].pod if uid in self._ending else requester
+                is_its = pod and (pod.namespace, pod.node) == (namespace, node.name)
+                gpus = named[: _from_device_plugin(pod) if pod and is_its else 0]
             share = requester.placement.share_on(node) if requester else 1 / node.shares_per_gpu
             for gpu in gpus:
                 shares.setdefault(gpu, []).append(share)
         return {gpu for gpu, parts in shares.items() if sum(parts) + min(parts) > 1.001}, starting
+
+
+def _from_device_plugin(requester: Requester) -> int:
+    """Returns how many GPUs the kubelet has counted against the requester.
+
+    Those of a claim show in the ResourceClaim, and those of a KAI share in KAI's reservation Pod.
+    """
+    is_unchecked = requester.has_claims or requester.placement.shares_gpus
+    requested = dict(requester.requests).get(NVIDIA_GPU, 0) // UNIT
+    return requested or (0 if is_unchecked else len(requester.gpus))
 
 
 def gpu_count(node: Node) -> int:

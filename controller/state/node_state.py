@@ -14,6 +14,7 @@ from controller.model.occupants import NO_OTHER_PODS
 from controller.model.pods import Launcher, Models
 from controller.model.preloaders import Preloader
 from controller.model.quantity import GIB, MIB
+from controller.model.requesters import Requester
 from controller.model.requests import MEMORY
 from controller.state.cluster import Cluster
 from controller.state.gpus import NodeGpus
@@ -75,6 +76,8 @@ class GpuSettings(Struct, frozen=True, gc=False):
     """The highest --gpu-memory-utilization among the namespace's models."""
     most_sleepers: int | None
     """The lowest `max-sleepers-per-gpu` among its configs on the node."""
+    shares: int = 1
+    """How many requesters one GPU may be given to at once."""
 
 
 class NodeState(Struct, frozen=True):
@@ -107,11 +110,17 @@ def node_state(cluster: Cluster, node: Node) -> NodeState:
     launchers = tuple(
         _launcher_state(cluster, each) for key in keys for each in cluster.launchers(key)
     )
-    own = {(each.pod.namespace, each.pod.uid) for each in launchers}
+    own = {(each.pod.namespace, each.pod.uid) for each in launchers if each.pod.is_on_node}
+    gpus = cluster.gpus.of(node.name)
+
+    def is_alone(pod: Preloader | Requester) -> bool:
+        return not cluster.gpus.has_neighbours(node.name, pod.namespace)
+
     preloaders = (
         pod
         for pod in cluster.preloads.on(node.name)
         if any((pod.namespace, each.uid) in own for each in pod.job.launchers)
+        if _asks_for_its_gpus(pod, gpus) or is_alone(pod)
     )
     requested = Counter(cluster.history.other_pods.get(node.name, NO_OTHER_PODS).requests)
     requesters = list(cluster.occupancy.requesters_on(node.name))
@@ -120,12 +129,12 @@ def node_state(cluster: Cluster, node: Node) -> NodeState:
     return NodeState(
         node,
         launchers,
-        cluster.gpus.of(node.name),
+        gpus,
         tuple(preloaders),
         requested,
         _gpu_settings(cluster, node, keys),
         budget_of(cluster, node),
-        any(each.placement.shares_gpus for each in requesters),
+        any(each.placement.shares_gpus and is_alone(each) for each in requesters),
         cluster.history.node_faults.on(node.name),
     )
 
@@ -138,6 +147,10 @@ def budget_of(cluster: Cluster, node: Node) -> int | None:
     return amount.of(node.allocatable.get(MEMORY, 0))
 
 
+def _asks_for_its_gpus(pod: Preloader, gpus: NodeGpus) -> bool:
+    return {*pod.job.expected} <= {*gpus.uuids} if pod.job.expected else not pod.lacks_gpus
+
+
 def _launcher_state(cluster: Cluster, launcher: Launcher) -> LauncherState:
     inventory, preloader = cluster.inventory, cluster.preloads.of(launcher)
     role = Role.ENDING if launcher.uid in inventory.leaving else role_in(cluster, launcher)
@@ -146,6 +159,8 @@ def _launcher_state(cluster: Cluster, launcher: Launcher) -> LauncherState:
     generation = _generation(cluster, launcher, role)
     if launcher.finished:
         return LauncherState(launcher, role, generation, is_known=False, is_broken=True)
+    if not launcher.is_on_node:  # Whatever its annotations say, it has no instance here.
+        return LauncherState(launcher, role, generation, is_known=False)
     contents = inventory.contents.get(launcher.uid)
     held, memory = inventory.instances(launcher), cluster.profiles.held_by(launcher)
     if role is Role.LOADING and preloader and not held:
@@ -204,7 +219,7 @@ def _instance_state(
 
 
 def _gpu_settings(cluster: Cluster, node: Node, keys: list[Key]) -> dict[str, GpuSettings]:
-    listed = cluster.slices.gpu_memory(node.name) or node.number(f"{names.NVIDIA_GPU}.memory") * MIB
+    listed = cluster.slices.gpu_memory(node.name) or node.gpu_mebibytes * MIB
     settings: dict[str, GpuSettings] = {}
     for key in keys:
         revision = cluster.revisions.get(key.config_ref)
@@ -216,9 +231,12 @@ def _gpu_settings(cluster: Cluster, node: Node, keys: list[Key]) -> dict[str, Gp
         if earlier := settings.get(key.namespace):
             memory = min(memory or earlier.memory, earlier.memory)
             limits.append(earlier.most_sleepers)
+        requesters = cluster.occupancy.requesters_on(node.name)
+        parts = (x.placement.share_on(node) for x in requesters if x.namespace == key.namespace)
         settings[key.namespace] = GpuSettings(
             memory or DEFAULT_GPU_MEMORY,
             cluster.inventory.highest_utilization(key.namespace),
             min(filter(None, limits), default=None),
+            int(1.001 / max(min(parts, default=1 / node.shares_per_gpu), 0.01)),
         )
     return settings

@@ -24,14 +24,14 @@ class Slices:
         """By pool, then by device and by whether the claim is a preloader's."""
         self._node_of: dict[str, str] = {}  # by NVIDIA's pool
 
-    def claimed(self, node: str) -> set[str]:
-        """Returns the UUIDs of the GPUs that any Pod but a preloader has claimed."""
+    def claimed(self, node: str, *, by_preloaders: bool = False) -> set[str]:
+        """Returns the UUIDs of the GPUs that other Pods have claimed, or else preloaders."""
         return {
             uuid
             for each in self._whole.get(node, ())
             if (claimed := self._claims.get(each.pool[1]))
             for uuid, device in zip(each.uuids, each.devices, strict=False)
-            if (device, False) in claimed
+            if (device, by_preloaders) in claimed
         }
 
     def apply_claim(self, old: DeviceClaim | None, new: DeviceClaim | None) -> set[str]:

@@ -263,7 +263,10 @@ def _make_room(
         is_expendable = on.may_trim and worths.get(victim.pod.uid, NO_WORTH).tier < lowest_spared
         if not (is_expendable or (victim.pod.namespace != namespace and is_within_share)):
             return blocked
-    return lack(kept) or (len(victims), sum(worths.get(x.pod.uid, NO_WORTH).value for x in victims))
+    # Another namespace's limit, or its sleepers that may not go, take nothing from an even share.
+    if (left := lack(kept)) and (not is_within_share or capacity.excess_memory(state, kept)):
+        return left
+    return len(victims), sum(worths.get(x.pod.uid, NO_WORTH).value for x in victims)
 
 
 def _new_launchers(desired: DesiredSpares, on: Candidate, choice: _Choice) -> list[LauncherState]:

@@ -114,7 +114,7 @@ class Pools:
         key, own = pool.key, launchers_of(state, pool)
         empties = [each for each in own if each.is_empty and each.role is not Role.LOADING]
         wanted = max(min(EMPTY_LAUNCHERS, state.gpus.free), self.reserved.get(pool, 0))
-        more, limit = room_for_launchers(state, revision.dry_run.requests)
+        more, limit = room_for_launchers(state, key.namespace, revision.dry_run.requests)
         more -= promised.total() if earlier else 0
         config = self._cluster.templates.next_of(key.config_ref) if pool.staged else key.config_ref
         in_quota, quota = self._quota_room(config or key.config_ref, revision)
@@ -186,14 +186,16 @@ def launchers_of(state: NodeState, pool: PoolId) -> list[LauncherState]:
     ]
 
 
-def room_for_launchers(state: NodeState, requests: Requests) -> tuple[int, str]:
+def room_for_launchers(state: NodeState, namespace: str, requests: Requests) -> tuple[int, str]:
     """Returns how many more such launchers leave room for requesters, and what limits them.
 
-    It is below 0 if that room is taken already.
+    It is below 0 if that room is taken already. Another namespace's launcher counts only once it
+    is scheduled, as it could ask for anything.
     """
     used = Counter(state.requested)
     for each in (x for x in state.launchers if x.pod.live and x.role is not Role.ENDING):
-        used.update(dict(each.pod.requests))
+        if each.pod.is_on_node or each.pod.namespace == namespace:
+            used.update(dict(each.pod.requests))
     rooms = [(sys.maxsize, "")]
     for resource, amount in requests:
         if resource in state.node.allocatable or resource.startswith(HOST_PORT):
