@@ -106,7 +106,7 @@ class LoadQueue:
 
     def verdict(self, spares: SpareId) -> Blocked | None:
         """Returns what blocked the model's last search, if that still stands. It reads no node."""
-        return self._blocked.get(spares)
+        return self.blocked.get(spares)
 
     def why_short(
         self, desired: DesiredSpares, now: float, most_nodes: float = math.inf
