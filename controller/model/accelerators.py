@@ -37,6 +37,10 @@ class Accelerators:
         self.classes = sorted({row.kind for row in self.rows})
         self.row_for = lru_cache(maxsize=1024)(self._row_for)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickles it without its cache, for the worker processes of `simulate`."""
+        return Accelerators, (self.extra_rows,)
+
     def _row_for(self, resource: str) -> Row | None:
         return next((row for row in self.rows if fnmatchcase(resource, row.resource)), None)
 

@@ -43,6 +43,12 @@ def gpu_mebibytes(node: Node | None) -> int:
     return (node and node.number(GPU_MEMORY)) or 80 * 1024
 
 
+def utilization_for(mebibytes: int, sleepers: int) -> float:
+    """Returns the highest --gpu-memory-utilization that leaves room for so many sleepers."""
+    taken = (_OVERHEAD_GIB + sleepers * _SLEEPER_GIB) * 1024 / mebibytes
+    return math.floor(100 * (1 - taken)) / 100
+
+
 class Hardware:
     def __init__(self, store: Store, scenario: Scenario) -> None:
         self.times, self.traits = scenario.times, dict(scenario.traits)

@@ -1,7 +1,7 @@
 """When requesters arrive, and for which model."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import count, islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, count, islice
 from random import Random
 from typing import NamedTuple
 
@@ -21,6 +21,12 @@ class Arrival(NamedTuple):
     """How long it serves, once it is Ready."""
     gpus: int = 0
     """0 for as many as the model's options ask for."""
+
+
+def peak(spans: Iterable[tuple[float, float, int]]) -> int:
+    """Returns the largest sum at any one time. Each span has a start, an end and an amount."""
+    steps = sorted(step for start, end, size in spans for step in ((start, size), (end, -size)))
+    return max(accumulate(size for _, size in steps), default=0)
 
 
 def _zipf(random: Random, ranking: Sequence[int]) -> int:

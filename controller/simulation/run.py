@@ -7,21 +7,21 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-import msgspec
-
+from controller.allocation.fit import is_being_emptied
 from controller.engine.changes import Lead, Listed
 from controller.engine.context import Setup
 from controller.model import names
-from controller.model.fields import Json
+from controller.model.fields import InvalidError, Json
 from controller.model.names import Ref
-from controller.model.nodes import decode_node
+from controller.model.server_configs import ServerConfig
 from controller.reporting.rollouts import staging_of
 from controller.reporting.spares import survey_spares
 from controller.simulation.agenda import Gauge
-from controller.simulation.loads import Arrival
+from controller.simulation.hardware import Model
+from controller.simulation.loads import Arrival, peak
 from controller.simulation.requesters import Visit
 from controller.simulation.scenario import Scenario
-from controller.simulation.scheduler import gpus_of
+from controller.simulation.scheduler import cards_of, gpus_of, keeps_off
 from controller.simulation.world import World
 
 # The pool and the declared spares are in place before the first arrival.
@@ -46,6 +46,10 @@ class Played(NamedTuple):
     """When the live configs got their new image."""
     lacking_spares: dict[Ref, str]
     """Why each model lacks a spare at the end."""
+    models: dict[Ref, Model]
+    overfull_nodes: int
+    peak_gpus: int
+    """The most that the arrivals would hold at once, if no start took any time."""
 
 
 class Simulation(World):
@@ -58,6 +62,8 @@ class Simulation(World):
             seed=str(scenario.seed),
         )
         super().__init__(replace(scenario, options=options), setup, began - _LEAD_SECONDS)
+        self.on_progress: Callable[[int], None] = lambda starts: None
+        """Is called as time passes, with the number of starts since the last call."""
         self._began = began
         self._edited_at: float | None = None
         self.engine.apply(Listed({"": (0, 0)}), self.agenda.now)
@@ -69,9 +75,8 @@ class Simulation(World):
             if self.agenda.now >= moment:
                 return
 
-    def play(
-        self, arrivals: Sequence[Arrival], on_arrival: Callable[[], object] = lambda: None
-    ) -> Played:
+    def play(self, arrivals: Sequence[Arrival], least_hot: float = 0.0) -> Played:
+        """Leaves out the remaining arrivals once `least_hot` is out of reach."""
         agenda, launchers, requesters = self.agenda, self.launchers, self.requesters
         self.run_until(self._began)
         for gauge in (launchers.number, launchers.memory, self.preloaders.held):
@@ -80,8 +85,10 @@ class Simulation(World):
             agenda.after(rollout.after, partial(self._roll_out, staged=rollout.staged))
         for arrival in arrivals:
             self.run_until(arrival.time)
+            if round(1 - requesters.misses / len(arrivals), 4) < least_hot:
+                break
             requesters.arrive(arrival)
-            on_arrival()
+            self.on_progress(1)
         patience = _PATIENCE_SECONDS + max(each.duration for each in arrivals)
         unserved, deadline = 0, 0.0
         while requesters.unserved:
@@ -90,9 +97,11 @@ class Simulation(World):
             if agenda.now >= deadline:
                 break
             self._advance(deadline)
-        gpus = sum(map(len, self.scheduler.gpus.values()))
+        gpus, visits = sum(map(len, self.scheduler.gpus.values())), requesters.visits.values()
+        models = (x for x in self.store.records.values() if isinstance(x, ServerConfig))
+        spans = ((x.arrival, x.pod.placement.gpus) for x in visits)
         return Played(
-            sorted(requesters.visits.values(), key=lambda each: each.arrival.time),
+            sorted(visits, key=lambda each: each.arrival.time),
             launchers.number,
             launchers.memory,
             self.preloaders.loaded,
@@ -102,10 +111,14 @@ class Simulation(World):
             self.hardware.longest_excess(),
             self._edited_at,
             self._lacking_spares(),
+            {each.ref: self.hardware.model(each.ref, each.options) for each in models},
+            len(self.hardware.overfull),
+            peak((x.time, x.time + x.duration, size) for x, size in spans),
         )
 
     def _advance(self, until: float) -> None:
         self.note(self.agenda.advance(self.api.send, until))
+        self.on_progress(0)
 
     def _roll_out(self, *, staged: bool) -> None:
         live = [copy.deepcopy(each) for each in self.scenario.configs]
@@ -136,15 +149,29 @@ class Simulation(World):
         return {ref: each.why_missing for ref, each in found.items() if each.why_missing}
 
 
-def gpus_by_node(scenario: Scenario) -> dict[str, int]:
-    nodes = (
-        decode_node(msgspec.json.encode(x), scenario.options.accelerators) for x in scenario.nodes
-    )
-    return {each.name: gpus_of(each) for each in nodes}
+class Fleet:
+    """Tells beforehand whether a requester could ever be scheduled."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._nodes = [each for each in scenario.fleet() if gpus_of(each)]
+        self._requesters = Simulation(replace(scenario, nodes=[]), 0).requesters
+
+    def check(self, model: Ref, gpus: int) -> None:
+        """Raises InvalidError if no node takes the requester."""
+        placement = self._requesters.placement(model, gpus)
+        if placement.gpus > (most := max(map(cards_of, self._nodes))):
+            raise InvalidError(
+                f"{model.name} needs {placement.gpus} GPUs, and no node has more than {most}"
+            )
+        large = [each for each in self._nodes if cards_of(each) >= placement.gpus]
+        if all(is_being_emptied(each) or keeps_off(each, placement) for each in large):
+            why = keeps_off(large[0], placement) or "it is being emptied."
+            raise InvalidError(
+                f"no node takes a requester of {model.name}; for {large[0].name}: {why} It has the "
+                "tolerations and selectors of its workload in the files, or else of its launcher"
+            )
 
 
-def simulate(
-    scenario: Scenario, arrivals: Sequence[Arrival], on_arrival: Callable[[], object] = lambda: None
-) -> Played:
+def simulate(scenario: Scenario, arrivals: Sequence[Arrival]) -> Played:
     """The arrivals are in order, and there is at least one."""
-    return Simulation(scenario, arrivals[0].time).play(arrivals, on_arrival)
+    return Simulation(scenario, arrivals[0].time).play(arrivals)

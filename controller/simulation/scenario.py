@@ -61,7 +61,7 @@ class Rollout(NamedTuple):
 
 @dataclass(frozen=True)
 class Scenario:
-    """The objects are as the API server would store them, each with its namespace."""
+    """Each config, policy and model has its namespace."""
 
     nodes: list[Json]
     configs: list[Json]
@@ -76,6 +76,8 @@ class Scenario:
     """For made-up nodes, which have none of the labels that the objects select by."""
     traits: Mapping[Ref, Traits] = field(default_factory=dict)
     has_metrics_api: bool = True
+    omits_namespace: bool = False
+    """The objects in `default` were written with no namespace."""
     slices: list[Json] = field(default_factory=list)
     """ResourceSlices, for nodes whose GPUs are not among their allocatable resources."""
 
@@ -85,7 +87,8 @@ class Scenario:
         for item in self.slices:
             slices.apply(None, decode_slice(encode(item)))
         for item in self.nodes:
-            node = slices.with_gpus(decode_node(encode(item), self.options.accelerators))
+            node = decode_node(encode(item), self.options.accelerators, self.options.drain_labels)
+            node = slices.with_gpus(node)
             if memory := slices.gpu_memory(node.name):
                 labels = {**node.labels, GPU_MEMORY: str(memory // MIB)}
                 node = structs.replace(node, labels=labels)

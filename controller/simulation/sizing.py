@@ -1,99 +1,194 @@
-"""Tries pools of several sizes, to find the smallest that makes enough starts hot."""
+"""Compares set-ups, and looks for the smallest one that makes enough starts hot."""
 
-from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from controller.model import names
-from controller.model.accelerators import CLASS_PREFIX
 from controller.model.fields import Json
-from controller.model.names import Ref
+from controller.simulation import setups
+from controller.simulation.runner import Runner
 from controller.simulation.scenario import Scenario
+from controller.simulation.scheduler import gpus_of
+from controller.simulation.summary import faults_of, lacks_gpus
 
-_POINTS = 8
-_ANY_GPU_NODE = {"labelSelector": {}, "allocatableResources": {CLASS_PREFIX + "gpu": {"min": 1}}}
+AS_GIVEN, AUTO = "the files as they are", "preload: auto"
+_LEAST_GAIN = 0.01
+_PLOTTED_TOTALS = 8
+# Each run builds the whole fleet, so a large fleet is tried with fewer totals, and one seed.
+_OTHER_SEEDS, _MOST_NODES_FOR_OTHER_SEEDS = 2, 1000
+_MOST_TOTALS, _FEWEST_TOTALS, _NODES_IN_ALL_RUNS = 32, 3, 10_000
 
 
-class Pool(NamedTuple):
-    total: int
-    """The launchers of each config."""
-    preloads: bool
-    """Whether the configs are given `preload: auto`. Else they stay as they are."""
+class Setup(NamedTuple):
+    name: str
+    scenario: Scenario
+    adds_preload: bool = False
+    total: int | None = None
+    is_mild: bool = True
+    """It leaves `maxInstances`, utilizations and declared spares as they are."""
+
+    def with_total(self, total: int) -> "Setup":
+        scenario = setups.with_total(self.scenario, total)
+        return self._replace(name=f"{self.name}, total: {total}", scenario=scenario, total=total)
+
+
+class Result(NamedTuple):
+    setup: Setup
+    summary: Json
+
+    @property
+    def hot(self) -> float:
+        return float(self.summary["hot"])
+
+    @property
+    def is_sound(self) -> bool:
+        return not (faults_of(self.summary) or lacks_gpus(self.summary))
+
+    def gains_on(self, other: "Result") -> bool:
+        is_hotter = self.hot >= other.hot + _LEAST_GAIN
+        return is_hotter or len(faults_of(self.summary)) < len(faults_of(other.summary))
+
+
+def run_all(runner: Runner, tried: Sequence[Setup], least_hot: float = 0.0) -> list[Result]:
+    """Leaves out the set-ups that fall short of `least_hot`."""
+    summaries = runner.run([each.scenario for each in tried], least_hot)
+    return [Result(setup, each) for setup, each in zip(tried, summaries, strict=True) if each]
+
+
+def compare(runner: Runner, given: Scenario) -> list[Result]:
+    """Runs three set-ups, and adds each single change to the last that gains something."""
+    auto = setups.with_auto(given)
+    basic = [Setup("no steering", setups.unsteered(given)), Setup(AS_GIVEN, given)]
+    results = run_all(runner, [*basic, Setup(AUTO, auto)])
+    base, utilization = results[-1], setups.lower_utilization(given)
+    if base.hot > 1 - _LEAST_GAIN and base.is_sound:
+        return results
+    changes = {
+        "DRA": setups.with_dra(auto),
+        "maxInstances: 1": setups.with_one_instance(auto),
+        f"--gpu-memory-utilization {utilization:g}": setups.with_utilization(auto, utilization),
+    }
+    if base.summary["outOfMemory"]:
+        changes["a higher memory limit"] = setups.with_memory_limit(auto)
+    further = run_all(runner, [Setup(f"auto, and {x}", y) for x, y in changes.items()])
+    return results + [each for each in further if each.gains_on(base)]
 
 
 class Sizing:
-    def __init__(
-        self, scenario: Scenario, gpus: dict[str, int], run: Callable[[Scenario], Json]
-    ) -> None:
-        """`run` returns a summary. The largest pool has a launcher for each GPU."""
-        self.results: dict[Pool, Json] = {}
-        self._scenario, self._run = scenario, run
-        self._largest, self._per_node = sum(gpus.values()), max(gpus.values())
-        notes = (each["metadata"].get("annotations", {}) for each in scenario.configs)
-        self._variants = [False] if all(names.PRELOAD in each for each in notes) else [False, True]
+    def __init__(self, runner: Runner, given: Scenario) -> None:
+        self.results: list[Result] = []
+        self._runner, self._given = runner, given
+        steered = setups.repaired(given)
+        auto = setups.with_auto(steered)
+        self._mild = [Setup("steering", steered)] if auto != steered else []
+        self._mild.append(Setup(AUTO, auto, auto != steered))
+        gpus, models = [gpus_of(each) for each in given.fleet()], len(given.models)
+        # Each model could sleep on each GPU, but only starts and preloads leave sleepers.
+        self._largest = min(sum(gpus) * (models + 1), len(runner.arrivals) + models * max(gpus))
 
-    def smallest(self, target: float) -> Pool | None:
-        """It takes for granted that a larger pool is no worse."""
-        best = None
-        for preloads in self._variants:
-            most = best.total - 1 if best else self._largest
-            pools = [Pool(total, preloads) for total in range(1, most + 1)]
-            if pools and self.hot(pools[-1]) >= target:
-                best = pools[bisect_left(pools, True, key=lambda each: self.hot(each) >= target)]
-        return best
+    def search(self, target: float) -> Result:
+        """Returns the sound set-up with the fewest launchers that reaches the target.
+
+        Failing that it returns the hottest sound one, or else the hottest of all. It edits
+        `maxInstances` and the models only if a pool and `preload: auto` do not suffice.
+        """
+        probes = self._probe(self._mild)
+        if all(lacks_gpus(each.summary) for each in probes):
+            return self._best(target)
+        for setup in reversed(self._mild):
+            self._scan(setup, target)
+        for setup in self._stronger():
+            if _reaches(best := self._best(target), target):
+                return best
+            if any(_reaches(each, target) for each in self._probe([setup])):
+                self._scan(setup, target)
+        return self._best(target)
 
     def sweep(self) -> None:
-        for preloads in self._variants:
-            for step in range(1, _POINTS + 1):
-                self.hot(Pool(max(self._largest * step // _POINTS, 1), preloads))
+        """Runs evenly spaced totals, for the plot."""
+        steps = range(1, _PLOTTED_TOTALS + 1)
+        totals = sorted({max(self._largest * step // _PLOTTED_TOTALS, 1) for step in steps})
+        self._run([setup.with_total(total) for setup in self._mild for total in totals])
 
-    def hot(self, pool: Pool) -> float:
-        if pool not in self.results:
-            configs = [
-                _annotated(each, {names.PRELOAD: "auto"} if pool.preloads else {})
-                for each in self._scenario.configs
-            ]
-            scenario = replace(self._scenario, configs=configs, policies=self.policies(pool))
-            self.results[pool] = self._run(scenario)
-        return float(self.results[pool]["hot"])
-
-    def policies(self, pool: Pool) -> list[Json]:
-        """Returns one for each config that has a model, with the selector that it had."""
-        used = {
-            (x["metadata"]["namespace"], x["spec"]["launcherConfigName"])
-            for x in self._scenario.models
+    def sizes(self) -> list[Json]:
+        """Returns the hot share of each total of a mild set-up that was run to the end."""
+        found = {
+            (setup.total, setup.adds_preload): summary["hot"]
+            for setup, summary in self.results
+            if setup.total and setup.is_mild
         }
-        return [self._policy(Ref(*config), pool) for config in sorted(used)]
+        return [{"total": x, "addsPreload": y, "hot": hot} for (x, y), hot in sorted(found.items())]
 
-    def _policy(self, config: Ref, pool: Pool) -> Json:
-        earlier = (
-            each
-            for each in self._scenario.policies
-            if each["metadata"]["namespace"] == config.namespace
-            for entry in each["spec"]["countForLauncher"]
-            if entry["launcherConfigName"] == config.name
-        )
-        own = next(earlier, None)
-        is_alone = own and len(own["spec"]["countForLauncher"]) == 1
-        count = {"launcherConfigName": config.name, "launcherCount": self._per_node}
-        return {
-            "apiVersion": names.API_VERSION,
-            "kind": "LauncherPopulationPolicy",
-            "metadata": {
-                "name": own["metadata"]["name"] if own and is_alone else config.name,
-                "namespace": config.namespace,
-                "annotations": {names.TOTAL: str(pool.total)},
-            },
-            "spec": {
-                "enhancedNodeSelector": own["spec"]["enhancedNodeSelector"]
-                if own
-                else _ANY_GPU_NODE,
-                "countForLauncher": [count],
-            },
+    def _stronger(self) -> list[Setup]:
+        """Returns set-ups that each add one more change to `preload: auto`."""
+        given, utilization = self._given, setups.lower_utilization(self._given)
+        single = setups.with_auto(setups.repaired(setups.with_one_instance(given)))
+        lowered = setups.with_utilization(single, utilization)
+        steps = {
+            "maxInstances: 1": single,
+            f"--gpu-memory-utilization {utilization:g}": lowered,
+            "declared spares": setups.with_spares(lowered, self._runner.arrivals),
         }
+        found = [self._mild[-1]]
+        for change, scenario in steps.items():
+            if scenario != (last := found[-1]).scenario:
+                name = f"{last.name}, {change}"
+                found.append(Setup(name, scenario, last.adds_preload, is_mild=False))
+        return found[1:]
+
+    def _probe(self, tried: list[Setup]) -> list[Result]:
+        """Runs each set-up with its policies as they are, and with the largest total."""
+        return self._run([*tried, *(each.with_total(self._largest) for each in tried)])
+
+    def _scan(self, setup: Setup, target: float) -> None:
+        """Tries totals from the smallest up, as a larger one can be worse than a smaller."""
+        best = self._best(target)
+        least_hot = min(target, best.hot) if best.is_sound else target
+        largest = best.summary["launchers"] if _reaches(best, target) else self._largest
+        totals = self._totals(int(min(largest, self._largest)))
+        for at in range(0, len(totals), self._runner.workers):
+            batch = [setup.with_total(x) for x in totals[at : at + self._runner.workers]]
+            for result in run_all(self._runner, batch, least_hot):
+                self.results.append(result)
+                if _reaches(result, target) and self._with_other_seeds(result).is_sound:
+                    return
+
+    def _totals(self, largest: int) -> list[int]:
+        """Returns every small total, and larger ones in growing steps."""
+        count = min(max(_NODES_IN_ALL_RUNS // len(self._given.nodes), _FEWEST_TOTALS), _MOST_TOTALS)
+        totals = [1]
+        while totals[-1] < largest:
+            factor = (largest / totals[-1]) ** (1 / max(count - len(totals), 1))
+            totals.append(max(round(totals[-1] * factor), totals[-1] + 1))
+        return totals
+
+    def _best(self, target: float) -> Result:
+        """Returns the best result so far, passing over any in which another seed shows a fault."""
+
+        def rank(result: Result) -> tuple[float, ...]:
+            cost = result.summary["launchers"], result.setup.adds_preload
+            return not result.is_sound, -min(result.hot, target), *cost
+
+        while (best := min(self.results, key=rank)).is_sound:
+            if (checked := self._with_other_seeds(best)).is_sound:
+                return checked
+        return best
+
+    def _with_other_seeds(self, result: Result) -> Result:
+        """Adds their hot shares. If one of them has a fault, its run replaces the result."""
+        setup, first = result.setup, self._given.seed + 1
+        seeds = _OTHER_SEEDS if len(self._given.nodes) <= _MOST_NODES_FOR_OTHER_SEEDS else 0
+        again = [replace(setup.scenario, seed=first + each) for each in range(seeds)]
+        others = [each for each in self._runner.run(again) if each]
+        if faulty := next(filter(faults_of, others), None):
+            self.results[self.results.index(result)] = Result(setup, faulty)
+            return Result(setup, faulty)
+        return Result(setup, result.summary | {"hotWithOtherSeeds": [x["hot"] for x in others]})
+
+    def _run(self, tried: list[Setup]) -> list[Result]:
+        self.results += (results := run_all(self._runner, tried))
+        return results
 
 
-def _annotated(item: Json, notes: dict[str, str]) -> Json:
-    metadata = item["metadata"]
-    return item | {"metadata": metadata | {"annotations": metadata.get("annotations", {}) | notes}}
+def _reaches(result: Result, target: float) -> bool:
+    return result.is_sound and result.hot >= target

@@ -28,6 +28,12 @@ from controller.simulation.scheduler import Scheduler, cards_of
 from controller.simulation.store import Store
 
 
+def _stored(item: Json) -> bytes:
+    """Encodes an object, with a UID if it has none."""
+    metadata = item["metadata"]
+    return msgspec.json.encode(item | {"metadata": {"uid": metadata["name"]} | metadata})
+
+
 class World:
     def __init__(self, scenario: Scenario, setup: Setup, now: float) -> None:
         """Stores the scenario's objects. The engine has seen them, and does not lead yet."""
@@ -66,7 +72,7 @@ class World:
             self.store.put(record)
 
     def put_config(self, item: Json) -> None:
-        self.store.put(decode_config(msgspec.json.encode(item)))
+        self.store.put(decode_config(_stored(item)))
 
     def put_model(self, model: ServerConfig) -> None:
         self.store.put(model)
@@ -75,7 +81,7 @@ class World:
                 self.store.put(DeviceClass(name, 0, ("false",), ref))
 
     def _add_objects(self) -> None:
-        scenario, options, encode = self.scenario, self.scenario.options, msgspec.json.encode
+        scenario, options = self.scenario, self.scenario.options
         for node in scenario.fleet():
             self.put_node(node)
         for item in scenario.configs:
@@ -84,7 +90,7 @@ class World:
             if scenario.selects_any_node:
                 item["spec"]["enhancedNodeSelector"] = {"labelSelector": {}}
             most = options.max_launchers_per_node
-            self.store.put(decode_policy(encode(item), options.accelerators, most))
-        for model in (decode_server_config(encode(item)) for item in scenario.models):
+            self.store.put(decode_policy(_stored(item), options.accelerators, most))
+        for model in (decode_server_config(_stored(item)) for item in scenario.models):
             anywhere = structs.replace(model, preload=structs.replace(model.preload, nodes=None))
             self.put_model(anywhere if scenario.selects_any_node else model)

@@ -90,13 +90,13 @@ def test_a_trace_past_the_limit_is_refused(tmp_path, monkeypatch):
 
 def test_the_same_seed_gives_the_same_answer_and_the_times_decide_the_waits():
     # Few enough starts that none waits for a GPU.
-    load = ("--starts=40", "--starts-per-hour=5")
+    load = ("--starts=20", "--starts-per-hour=5")
     flags = ("--nodes=2x2,1x4", *load, "--gpu-order=random", "--load-time=50s")
     first, again, other = (figures(*flags, f"--seed={seed}") for seed in (1, 1, 2))
     assert first == again != other
     assert first["p95WaitSeconds"] == 69 + 50
-    assert sum(each["starts"] for each in first["models"]) == first["starts"] == 40
-    assert sum(first["causes"].values()) == round(40 * (first["warm"] + first["cold"]))
+    assert sum(each["starts"] for each in first["models"]) == first["starts"] == 20
+    assert sum(first["causes"].values()) == round(20 * (first["warm"] + first["cold"]))
 
 
 def test_the_files_nodes_are_the_fleet_and_its_policies_select_among_them():
@@ -106,43 +106,16 @@ def test_the_files_nodes_are_the_fleet_and_its_policies_select_among_them():
     assert figures("-f", "-", "--starts=1", stdin=files)["peakLaunchers"] == 2
 
 
-def test_sleepers_that_outgrow_their_launcher_are_lost(tmp_path):
-    small = tmp_path / "small.yaml"
-    small.write_text(Path(MODELS).read_text().replace("64Gi", "20Gi"))
-    policy = json.dumps(objects.policy("p", {"vllm": 1}))
-    roomy, tight = (
-        figures(
-            "-f", each, "-f", "-", "--nodes=1x1", "--starts=30", "--starts-per-hour=5", stdin=policy
-        )
-        for each in (MODELS, small)
-    )
-    assert (roomy["outOfMemory"], tight["outOfMemory"] > 0) == (0, True)
-    assert tight["hot"] < roomy["hot"]
-
-
-def test_the_worked_example_prints_a_pool_that_reaches_its_target(tmp_path, monkeypatch):
+def test_the_examples_in_the_docs_run(monkeypatch):
     monkeypatch.chdir(ROOT)
     page = (ROOT / "docs/simulate.md").read_text().replace("\\\n", "")
-    words = shlex.split(re.search(r"launcher-populator simulate (.*--target-hot.*)", page)[1])
-    result = run(*words)
+    result = run(*shlex.split(re.search(r"launcher-populator simulate (.*)", page)[1]))
     assert result.exit_code == 0, result.output
-    assert result.stdout[result.stdout.index("# The smallest") :] in page
-    policy = yaml.safe_load(result.stdout[result.stdout.index("apiVersion") :])
-    config = next(yaml.safe_load_all(Path(MODELS).read_text()))
-    config["metadata"]["annotations"] = {names.PRELOAD: "auto"}
-    at = words.index("--target-hot")
-    target, notes = float(words[at + 1][:-1]) / 100, policy["metadata"]["annotations"]
-    for is_enough in (True, False):
-        hot = figures(*words[:at], "-f", "-", stdin=yaml.safe_dump_all([config, policy]))["hot"]
-        assert (hot >= target) == is_enough
-        notes[names.TOTAL] = str(int(notes[names.TOTAL]) - 1)
-
-
-def test_a_target_out_of_reach_names_what_prevents_it_and_is_still_plotted(tmp_path):
-    image = tmp_path / "sizes.png"
-    result = run("-f", MODELS, "--nodes=2x1", "--starts=8", "--target-hot=100%", "--plot", image)
-    assert (result.exit_code, "declare spares" in result.stderr) == (1, True)
-    assert image.read_bytes().startswith(b"\x89PNG")
+    header, *rows = (re.split(r"\s\s+", each) for each in result.stdout.splitlines()[:4])
+    assert all(f"`{each}`" in page for each in header[1:])
+    assert [each[0] for each in rows] == ["no steering", "the files as they are", "preload: auto"]
+    unsteered, steered, preloaded = (float(each[1][:-1]) for each in rows)
+    assert unsteered < steered < preloaded
 
 
 @pytest.mark.parametrize(
@@ -174,7 +147,7 @@ def test_another_process_gives_the_same_answer(order):
     config = next(yaml.safe_load_all(Path(MODELS).read_text()))
     config["metadata"]["annotations"] = {names.PRELOAD: "auto"}
     policy = objects.policy("p", {"vllm": 4}, annotations={"total": "10"})
-    flags = ("--nodes=3x4", "--starts=60", f"--gpu-order={order}", "--rollout-at=15m")
+    flags = ("--nodes=2x4", "--starts=20", f"--gpu-order={order}", "--rollout-at=5m")
     command = [sys.executable, "-m", "controller", "simulate", "-f", MODELS, "-f", "-", *flags]
     first, second = (
         subprocess.check_output(

@@ -3,15 +3,14 @@
 import re
 import sys
 import time
-from functools import partial
+from contextlib import closing
 from importlib.util import find_spec
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import click
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import Progress, TimeElapsedColumn
 
 from controller.cli import flags
 from controller.cli.errors import BadInput, Failure, warn
@@ -20,18 +19,18 @@ from controller.cli.files.scenarios import read_arrivals, read_scenario
 from controller.cli.files.traces import MOST_STARTS
 from controller.cli.files.traces.tables import SPELLINGS
 from controller.cli.flags import Flag, Kind, choice, duration, whole, without_defaults
-from controller.cli.output import output_option, print_json, print_line
-from controller.cli.reports.simulation import obstacle_to, plot, print_summary
+from controller.cli.output import output_option, print_json
+from controller.cli.reports.simulation import obstacle_to, plot, print_answer, print_report
 from controller.cli.shared_flags import DECISIONS, TEMPLATES
-from controller.cli.yaml_output import as_yaml
 from controller.model import names
 from controller.model.annotations import SIZE
 from controller.model.fields import Json
-from controller.simulation import run
-from controller.simulation.loads import LOADS, Arrival
+from controller.simulation import setups
+from controller.simulation.loads import LOADS
+from controller.simulation.runner import Runner
 from controller.simulation.scenario import Scenario, Times
-from controller.simulation.sizing import Sizing
-from controller.simulation.summary import summarize
+from controller.simulation.sizing import AS_GIVEN, Result, Setup, Sizing, compare, run_all
+from controller.simulation.summary import faults_of, lacks_gpus
 
 _MOST_NODES, _MOST_GPUS = 5000, 64
 _PLOTS = (".png", ".svg", ".pdf")
@@ -50,7 +49,7 @@ def _fleet(text: str) -> list[tuple[int, int]]:
 def _share(text: str) -> float:
     if not (re.fullmatch(r"[\d.]+%", text) and 0 < (percent := float(text[:-1])) <= 100):
         raise ValueError
-    return percent / 100
+    return round(percent / 100, 6)
 
 
 def _columns(text: str) -> dict[str, str]:
@@ -87,14 +86,16 @@ _TRACE = (
 _FLAGS = (
     Flag("nodes", _FLEET, "The fleet, all of which every policy selects. Else the files' Nodes."),
     Flag("node-memory", Kind("QUANTITY", SIZE.parse, SIZE.expected, "1Ti"), "Else 256Gi a GPU."),
-    Flag("gpu-order", choice("random", "dra"), "How nodes hand out GPUs.", "random"),
+    Flag("gpu-order", choice("random", "dra"), "Else dra if the files use it, or random."),
     Flag("trace", flags.TEXT, "A CSV of starts, replica counts, or the controller's log.", ""),
     *_TRACE,
     *_LOAD,
-    Flag("target-hot", Kind("N%", _share, "a percentage", "95%"), "Find the smallest pool for it."),
+    Flag(
+        "target-hot", Kind("N%", _share, "a percentage", "95%"), "Print the YAML that reaches it."
+    ),
     Flag("boot-time", duration(0), "Of a launcher.", _TIMES.boot),
-    Flag("load-time", duration(0), "Of a warm start, and of a preload.", _TIMES.load),
-    Flag("wake-time", duration(0), "Of a hot start.", _TIMES.wake),
+    Flag("load-time", duration(0), "Of a model that has none of its own.", _TIMES.load),
+    Flag("wake-time", duration(0), "Of a model that has none of its own.", _TIMES.wake),
     Flag("label-lag", duration(0), "Until the scheduler sees a label of ours.", _TIMES.label_lag),
     Flag("rollout-at", duration(0), "Give every config a new image, this long into the load."),
     Flag("rollout", choice("direct", "staged"), "How it gets it.", "staged"),
@@ -118,23 +119,31 @@ _FLAGS = (
 )
 @output_option
 def simulate(image: Path | None, output: str, **values: Any) -> None:
-    """Run the controller's engine against a modelled fleet and a load. Needs no cluster."""
+    """Compare set-ups on a modelled fleet and a load, or find one. Needs no cluster."""
     _check(image, values)
     scenario, target = read_scenario(values), values["target_hot"]
     arrivals = read_arrivals(values, scenario)
-    with Progress(
-        console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-    ) as bar:
-        play = partial(_play, arrivals, _Reporter(bar, len(arrivals)))
-        sizing = Sizing(scenario, run.gpus_by_node(scenario), play)
-        report = _size(sizing, target) if target else play(scenario)
+    bar = Progress(
+        *Progress.get_default_columns()[:3],
+        TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        disable=not sys.stderr.isatty(),
+    )
+    with bar, closing(Runner(arrivals, len(scenario.nodes), _Reporter(bar))) as runner:
+        sizing = Sizing(runner, scenario)
+        if target:
+            report = _answer(runner, scenario, sizing.search(target), target)
+        else:
+            results = compare(runner, scenario)
+            report = results[1].summary | {"comparison": _rows(results)}
         if image:
             sizing.sweep()
-    report["sizes"] = [
-        {"total": pool.total, "addsPreload": pool.preloads, "hot": each["hot"]}
-        for pool, each in sorted(sizing.results.items())
-    ]
-    (print_json if output == "json" else _print)(report)
+    report |= {"gpuOrder": scenario.gpu_order, "sizes": sizing.sizes()}
+    if output == "json":
+        print_json(report)
+    else:
+        (print_answer if target else print_report)(report, scenario)
     if scenario.rollout and not report["afterRollout"]:
         warn("the rollout did not happen: the load ended first, or the staging never completed")
     if image:
@@ -143,22 +152,22 @@ def simulate(image: Path | None, output: str, **values: Any) -> None:
         except OSError as error:
             raise Failure(f"--plot: {image} cannot be written: {error.strerror}") from None
     if obstacle := report.get("obstacle"):
-        raise Failure(f"no pool reaches {target:.1%}; the best has {report['hot']:.1%}: {obstacle}")
+        raise Failure(f"no set-up reaches {target:.1%}: {obstacle}")
 
 
 class _Reporter:
     """Shows a bar on a terminal, and elsewhere a line now and then."""
 
-    def __init__(self, bar: Progress, starts: int) -> None:
-        self._bar, self._starts, self._task = bar, starts, bar.add_task("", total=starts)
-        self._arrivals, self._said_at = count(), time.monotonic()
+    def __init__(self, bar: Progress) -> None:
+        self._bar, self._task = bar, bar.add_task("Run 1", total=1)
+        self._said_at = time.monotonic()
 
-    def __call__(self) -> None:
-        runs, done = divmod(next(self._arrivals), self._starts)
-        self._bar.update(self._task, description=f"Run {runs + 1}", completed=done + 1)
-        if self._bar.disable and time.monotonic() > self._said_at + _QUIET_SECONDS:
+    def __call__(self, runs: int, part: float) -> None:
+        if not self._bar.disable:
+            self._bar.update(self._task, description=f"Run {runs + 1}", completed=min(part, 0.99))
+        elif time.monotonic() > self._said_at + _QUIET_SECONDS:
             self._said_at = time.monotonic()
-            click.echo(f"Run {runs + 1}: {done + 1} of {self._starts} starts", err=True)
+            click.echo(f"Run {runs + 1}: {part:.0%}", err=True)
 
 
 def _check(image: Path | None, values: dict[str, Any]) -> None:
@@ -167,33 +176,39 @@ def _check(image: Path | None, values: dict[str, Any]) -> None:
         raise BadInput(f"--{extra[0]} is for a built-in load, and does not go with --trace")
     if not values["trace"] and (extra := [each.name for each in _TRACE if each.field in given]):
         raise BadInput(f"--{extra[0]} needs --trace")
+    if values["node_memory"] and not values["nodes"]:
+        warn("--node-memory has no effect without --nodes")
     if image and not find_spec("matplotlib"):
         raise BadInput('--plot needs matplotlib: in a clone, run pip install ".[plot]"')
     if image and not (image.suffix.lower() in _PLOTS and image.parent.is_dir()):
         raise BadInput(f"--plot: {image} is not a {', '.join(_PLOTS)} file in a folder that exists")
 
 
-def _play(arrivals: list[Arrival], reporter: _Reporter, scenario: Scenario) -> Json:
-    return summarize(run.simulate(scenario, arrivals, reporter))
+def _rows(results: list[Result]) -> list[Json]:
+    return [{"name": x.name, "faults": faults_of(summary)} | summary for x, summary in results]
 
 
-def _size(sizing: Sizing, target: float) -> Json:
-    """Returns the summary of the smallest pool that suffices, or else of the best one."""
-    if (pool := sizing.smallest(target)) is None:
-        best = max(sizing.results.values(), key=lambda each: each["hot"])
-        return best | {"obstacle": obstacle_to(best)}
-    notes = {names.PRELOAD: "auto"} if pool.preloads else {}
-    for policy in (policies := sizing.policies(pool)):
-        if policy["metadata"]["namespace"] == "default":
-            del policy["metadata"]["namespace"]
-    return sizing.results[pool] | {"policies": policies, "configAnnotations": notes}
+def _answer(runner: Runner, given: Scenario, best: Result, target: float) -> Json:
+    """Returns the best set-up's summary, with its objects unless it has a fault."""
+    found, others = best.setup.scenario, [Setup(AS_GIVEN, given)]
+    report = dict(best.summary)
+    if not (best.is_sound and best.hot >= target):
+        report["obstacle"] = obstacle_to(best.summary)
+        if not lacks_gpus(best.summary):
+            others.append(Setup("the same, and DRA", setups.with_dra(found)))
+    before, *further = run_all(runner, others)
+    report["comparison"] = _rows([before, best, *(x for x in further if x.gains_on(best))])
+    if best.is_sound:
+        changed = [each for each in found.models if each not in given.models]
+        report["policies"] = [_to_apply(each, given) for each in found.policies]
+        report["configAnnotations"] = {names.PRELOAD: "auto"} if best.setup.adds_preload else {}
+        objects = (*found.configs, *found.policies, *changed)
+        report["manifests"] = [_to_apply(each, given) for each in objects]
+    return report
 
 
-def _print(report: Json) -> None:
-    print_summary(report)
-    if "policies" in report:
-        print_line()
-        print_line("# The smallest pool that reaches the target, in place of today's policies.")
-        for name, value in report["configAnnotations"].items():
-            print_line(f"# It needs this annotation on each LauncherConfig: {name}: {value}")
-        click.echo(as_yaml(*report["policies"]), nl=False)
+def _to_apply(item: Json, given: Scenario) -> Json:
+    metadata = {field: value for field, value in item["metadata"].items() if value}
+    if given.omits_namespace and metadata["namespace"] == "default":
+        del metadata["namespace"]
+    return item | {"metadata": metadata}

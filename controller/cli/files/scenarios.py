@@ -6,24 +6,27 @@ from typing import Any
 
 import msgspec
 
-from controller.cli.errors import BadInput
+from controller.cli.errors import BadInput, warn
 from controller.cli.files import preview
 from controller.cli.files.documents import label_of
+from controller.cli.files.exports import Exports
 from controller.cli.files.manifests import (
     CONFIG,
     KINDS,
     POLICY,
     SERVER_CONFIG,
+    Manifest,
     blaming,
     manifests_among,
     read_objects,
 )
 from controller.cli.files.traces import read_trace
 from controller.cli.files.traces.values import Row
-from controller.cli.shared_flags import options_from
+from controller.cli.flags import without_defaults
+from controller.cli.shared_flags import given_fields
 from controller.launcher.model_specs import model_spec
 from controller.model import names
-from controller.model.fields import InvalidError, Json, invalid
+from controller.model.fields import Json, as_map, invalid
 from controller.model.names import Ref
 from controller.model.nodes import decode_node
 from controller.model.quantity import UNIT
@@ -31,8 +34,9 @@ from controller.model.server_configs import ServerConfig, decode_server_config
 from controller.sandbox import objects
 from controller.simulation import loads
 from controller.simulation.loads import Arrival
-from controller.simulation.run import gpus_by_node
+from controller.simulation.run import Fleet
 from controller.simulation.scenario import Rollout, Scenario, Times
+from controller.simulation.scheduler import gpus_of
 from controller.state.options import Options
 from controller.state.suspects import config_missing
 
@@ -40,23 +44,26 @@ from controller.state.suspects import config_missing
 _EPOCH = 1_767_571_200.0
 _EARLIEST_DATE = 1e8
 _MEMORY_PER_GPU = 256 * 2**30
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 def read_scenario(values: dict[str, Any]) -> Scenario:
-    found, options = (
-        read_objects(values["files"], recursive=values["recursive"]),
-        options_from(values),
-    )
+    found = read_objects(values["files"], recursive=values["recursive"])
+    exports = Exports(found)
+    options = replace(exports.options, **given_fields(Options, without_defaults(values)))
+    manifests, traits = manifests_among(found, KINDS), {}
     by_kind: dict[str, dict[Ref, Json]] = {kind: {} for kind in KINDS}
-    for manifest in manifests_among(found, KINDS):
+    for manifest in manifests:
+        if names.NEXT_FOR in manifest.annotations:
+            warn(f"{manifest}: a next config is left out; --rollout-at stages one")
+            continue
         preview.check(manifest, options)
         ref = Ref(manifest.namespace or "default", manifest.name)
-        stored = replace(
-            manifest, namespace=ref.namespace, uid="/".join(ref), spec=manifest.stored_spec()
-        )
-        by_kind[manifest.kind][ref] = msgspec.json.decode(stored.encoded())
-        if names.NEXT_FOR in manifest.annotations:
-            raise BadInput(f"{manifest}: a next config is not simulated; --rollout-at stages one")
+        with blaming(manifest):
+            by_kind[manifest.kind][ref] = item = _as_written(manifest, ref)
+            if manifest.kind == SERVER_CONFIG:
+                model = decode_server_config(msgspec.json.encode(item))
+                traits[ref] = exports.traits(model, manifest.annotations)
     _check_models(by_kind)
     after = values["rollout_at"]
     scenario = Scenario(
@@ -64,7 +71,7 @@ def read_scenario(values: dict[str, Any]) -> Scenario:
         list(by_kind[CONFIG].values()),
         list(by_kind[POLICY].values()),
         list(by_kind[SERVER_CONFIG].values()),
-        gpu_order=values["gpu_order"],
+        gpu_order=values["gpu_order"] or ("dra" if exports.uses_dra else "random"),
         times=Times(
             values["boot_time"], values["load_time"], values["wake_time"], values["label_lag"]
         ),
@@ -72,9 +79,15 @@ def read_scenario(values: dict[str, Any]) -> Scenario:
         options=options,
         seed=values["seed"],
         selects_any_node=bool(values["nodes"]),
+        traits=traits,
+        omits_namespace=all(each.namespace != "default" for each in manifests),
+        slices=[] if values["nodes"] else exports.slices,
     )
-    if not any(gpus_by_node(scenario).values()):
-        raise BadInput("no Node in the files has a GPU in status.allocatable; or give --nodes=16x2")
+    if not any(map(gpus_of, scenario.fleet())):
+        raise BadInput(
+            "no Node in the files has a GPU in status.allocatable or in a ResourceSlice; "
+            "or give --nodes=16x2"
+        )
     return scenario
 
 
@@ -89,17 +102,27 @@ def read_arrivals(values: dict[str, Any], scenario: Scenario) -> list[Arrival]:
             values["load"], len(models), values["starts"], per_second, values["seed"]
         )
         rows = [Row("the load", at, "/".join(models[x].ref), life) for at, x in drawn]
-    shift, most = _EPOCH * (rows[0].time < _EARLIEST_DATE), max(gpus_by_node(scenario).values())
-    known, arrivals = dict[str, ServerConfig](), []
+    shift = _EPOCH if rows[0].time < _EARLIEST_DATE else 0
+    fleet, known, arrivals = Fleet(scenario), dict[tuple[str, int], Ref](), []
     for row in rows:
-        with blaming(f"{label_of(values['trace'])}: {row.place}" if values["trace"] else ""):
-            model = known.get(row.model) or known.setdefault(row.model, _model(row.model, models))
-            if (gpus := row.gpus or model.gpus) > most:
-                raise InvalidError(
-                    f"{model.name} needs {gpus} GPUs, and no node has more than {most}"
-                )
-        arrivals.append(Arrival(row.time + shift, model.ref, row.duration, gpus))
+        if (kind := (row.model, row.gpus)) not in known:
+            with blaming(f"{label_of(values['trace'])}: {row.place}" if values["trace"] else ""):
+                known[kind] = _model(row.model, models).ref
+                fleet.check(known[kind], row.gpus)
+        arrivals.append(Arrival(row.time + shift, known[kind], row.duration, row.gpus))
     return arrivals
+
+
+def _as_written(manifest: Manifest, ref: Ref) -> Json:
+    """Returns the object without its status, and without the fields that the server sets."""
+    metadata = {
+        "name": ref.name,
+        "namespace": ref.namespace,
+        "labels": as_map(manifest.item["metadata"].get("labels"), "metadata.labels"),
+        "annotations": {x: y for x, y in manifest.annotations.items() if x != _LAST_APPLIED},
+    }
+    header = {"apiVersion": names.API_VERSION, "kind": manifest.kind}
+    return header | {"metadata": metadata, "spec": manifest.spec}
 
 
 def _check_models(by_kind: dict[str, dict[Ref, Json]]) -> None:
