@@ -233,7 +233,7 @@ def test_added_launchers_that_get_stuck_are_a_shortage():
 
 @BOTH_KINDS
 def test_status_waits_for_the_spares_of_auto_that_have_room_and_plan_deletes_nothing(order):
-    pool = fleet(order, gpus=4 if order == "random" else 1, memory="700Gi", notes=AUTO)
+    pool = fleet(order, gpus=4 if order == "random" else 1, memory="640Gi", notes=AUTO)
     for name in "abcdef":
         pool.set_model(name)
     pool.settle()

@@ -2,6 +2,8 @@
 
 from difflib import get_close_matches
 
+from controller.allocation.capacity import measurable
+from controller.allocation.preloading.placement import Limit
 from controller.cli.errors import BadInput
 from controller.cli.inspector import Inspector
 from controller.cli.reports.misses import read_misses
@@ -25,6 +27,9 @@ from controller.reporting.spares import survey_spares
 from controller.state.suspects import config_missing
 
 _MOST_MISSES = 10
+_BY_SIZE = (Limit.NODE_MEMORY, Limit.AUTO_SHARE, Limit.IDLE_BUDGET)
+# For the metrics API to sample a new sleeper, and for the leader to save its size.
+_MEASUREMENT_SECONDS = 90.0
 
 
 def models_report(inspector: Inspector) -> Json:
@@ -93,6 +98,7 @@ def spares_rows(
     """Call the inspector's `decide` first."""
     models, now = inspector.cluster.inventory.server_configs, inspector.clock.now()
     found = survey_spares(inspector.room, only or inspector.shown(models), now, staged=staged)
+    may_shrink = _awaits_a_measurement(inspector, now)
     return [
         {
             "namespace": ref.namespace,
@@ -101,13 +107,22 @@ def spares_rows(
             "held": each.available,
             "declared": each.declared,
             "whyMissing": each.why_missing,
-            "coming": each.is_coming,
+            "coming": each.is_coming or (each.limit in _BY_SIZE and may_shrink),
             "limit": each.limit,
             "sleepMemoryBytes": inspector.cluster.profiles.of(models[ref]).size.amount // UNIT
             or None,
         }
         for ref, each in found.items()
     ]
+
+
+def _awaits_a_measurement(inspector: Inspector, now: float) -> bool:
+    """Whether a new sleeper may turn out smaller than we take it to be, and so leave more room."""
+    return any(
+        now < launcher.instances[0].last_used + _MEASUREMENT_SECONDS
+        for state in inspector.room.index.states.values()
+        for launcher in measurable(state)
+    )
 
 
 def _find(inspector: Inspector, name: str) -> ServerConfig:
