@@ -1,6 +1,7 @@
 """Keeps the decisions across keys up to date, a slice at a time, and finds the keys they move."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 
 from msgspec import structs
@@ -19,6 +20,7 @@ from controller.allocation.targets import NO_TARGET, Target, targets_of, with_tr
 from controller.model.names import Key
 from controller.state.cluster import Cluster
 from controller.state.counting import put
+from controller.state.halts import Halt, Stage
 from controller.state.node_state import budget_of
 from controller.state.timers import Timers
 
@@ -99,16 +101,15 @@ class Allocator:
         self.touch_nodes(self.sleepers.nodes_to_refresh(now))
         if self._policies_changed:
             self._policies_changed, self._balancing, self._is_balanced = False, None, False
-            self.touch_nodes(self.shares.refresh(synced))
+            with self._containing_totals(now):
+                self.touch_nodes(self.shares.refresh(synced))
         moved: set[Key] = set()
         if self._balancing is None:
             for node in list(islice(reversed(self._dirty), _NODES_PER_STEP)):
                 moved |= self.refresh(node, now)
-            if not (self._dirty or self._is_balanced):
-                self._is_balanced = self.shares.is_balanced()
-                self._balancing = None if self._is_balanced else self.shares.balance(now)
-        if self._balancing and len([*islice(self._balancing, _UNITS_PER_STEP)]) < _UNITS_PER_STEP:
-            self._balancing = None
+        if self._balancing or not (self._dirty or self._is_balanced):
+            with self._containing_totals(now):
+                self._balance(now)
         if self._balancing is None and self.shares.moved:
             moved |= self.shares.moved
             self._dirty = (
@@ -123,6 +124,34 @@ class Allocator:
             self.touch_nodes(self.sleepers.nodes_to_refresh(now))
         if self._balancing or (has_changed := self._dirty.pop(name, None)) is None:
             return set()
+        try:
+            return self._refresh(name, now, has_changed=has_changed)
+        except Exception as error:  # Its targets and demands are stale, so nothing there may go.
+            halt = Halt(Stage.ALLOCATE, f"node {name}", Key("", name, ""))
+            self._cluster.halts.note(halt, error, now)
+            return set()
+
+    def _balance(self, now: float) -> None:
+        """Does a slice of the spreading of totals."""
+        if self._balancing is None:
+            self._is_balanced = self.shares.is_balanced()
+            self._balancing = None if self._is_balanced else self.shares.balance(now)
+        if self._balancing and len([*islice(self._balancing, _UNITS_PER_STEP)]) < _UNITS_PER_STEP:
+            self._balancing = None
+
+    @contextmanager
+    def _containing_totals(self, now: float) -> Iterator[None]:
+        """After an error any share may be half moved, so it halts each config that has a total."""
+        try:
+            yield
+        except Exception as error:
+            self._balancing, self._is_balanced, self.shares.moved = None, True, set()
+            for (namespace, _), rule in self._cluster.types.rules.items():
+                for config in rule.counts if rule.total is not None else ():
+                    halt = Halt(Stage.ALLOCATE, "the totals", Key(namespace, "", config))
+                    self._cluster.halts.note(halt, error, now)
+
+    def _refresh(self, name: str, now: float, *, has_changed: bool) -> set[Key]:
         cluster, shares, node = self._cluster, self.shares, self._cluster.types.nodes.get(name)
         moments = shares.observe(name, now, has_changed=has_changed) if shares.totals else []
         self._is_balanced &= not shares.totals
@@ -204,9 +233,9 @@ class Allocator:
     def _grace_surplus(self, node: str, now: float) -> None:
         for served, nodes in list(self._new_to.items()):
             if node in nodes:
-                nodes.remove(node)
-                put(self._new_to, served, nodes or None)
                 for key in self._cluster.occupancy.keys_on(node):
                     if served in ("", key.namespace):
                         for_preloading = self.sleepers.pools.demand(key).launchers
                         grace_surplus(self._cluster, key, self.shares.desired, for_preloading, now)
+                nodes.remove(node)
+                put(self._new_to, served, nodes or None)

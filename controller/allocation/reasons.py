@@ -59,3 +59,4 @@ class ReasonCode(StrEnum):
     BOUND_LAUNCHER_FAILED = "BoundLauncherFailed"
     ROOM_UNKNOWN = "RoomUnknown"
     OVER_BUDGET = "OverBudget"
+    INTERNAL_ERROR = "InternalError"

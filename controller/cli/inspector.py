@@ -157,7 +157,7 @@ class Inspector:
 
     def decide(self) -> dict[Key, Decision]:
         """Runs the engine until it is idle, and returns the plan of every key."""
-        run_until_idle(self.engine, now := self.clock.now())
+        run_until_idle(self.engine, now := self.clock.now(), raises=False)
         decision = self.term.launchers.decision
         keys = (key for key in self.cluster.keys() if self.shows(key.namespace))  # noqa: SIM118
         self.decisions = {key: decision(key, now) for key in sorted(keys)}
@@ -233,7 +233,7 @@ class Inspector:
 
     def _assume_empty_launchers_are_reserved(self) -> None:
         """A leader deletes surplus empty launchers at once, unless a load waits for them."""
-        run_until_idle(self.engine, now := self.clock.now())
+        run_until_idle(self.engine, now := self.clock.now(), raises=False)
         index = self.room.index
         short = {
             (x.model.config_ref, x.staged) for x in index.desired.values() if index.is_short(x)

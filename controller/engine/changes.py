@@ -7,7 +7,7 @@ from controller.model.configs import Config
 from controller.model.devices import DeviceClaim, DeviceClass, ResourceSlice
 from controller.model.disruption_budgets import DisruptionBudget
 from controller.model.limit_ranges import LimitRange
-from controller.model.names import Ref
+from controller.model.names import Key, Ref
 from controller.model.nodes import Node
 from controller.model.pod_groups import PodGroup
 from controller.model.pods import GoPopulator, Launcher, Orphan
@@ -17,6 +17,7 @@ from controller.model.quotas import Quota
 from controller.model.requesters import InactiveRequester, Requester
 from controller.model.server_configs import ServerConfig
 from controller.state.cluster import OptionalApi
+from controller.state.halts import Halt, Stage
 from controller.state.revisions import DryRun
 from controller.state.saved import Saved
 
@@ -43,6 +44,28 @@ Record = (
 
 def namespace_of(record: Record) -> str:
     return getattr(getattr(record, "meta", record), "namespace", "")
+
+
+def halts_for(record: Record) -> list[Halt]:
+    """Returns what must halt if a change of the record is only half in the indexes."""
+    namespace, stage = namespace_of(record), Stage.INDEX
+    match record.pod if isinstance(record, Orphan | InactiveRequester) else record:
+        case Launcher() | Preloader() | PodGroup() as pod:
+            what, places = f"the Pods of {pod.key}", [pod.key]
+        case Requester(node=node) if node:
+            what, places = f"a requester on {node}", [Key(namespace, node, "")]
+        case Node(name=node) | ResourceSlice(node=node):
+            what, places = f"node {node}", [Key("", node, "")]
+        case ServerConfig() as model:
+            return [Halt.of_model(stage, model)]
+        case Config(meta=meta, options=options):
+            configs = filter(None, (meta.name, options.next_for))
+            what, places = f"config {meta.name}", [Key(namespace, "", x) for x in configs]
+        case Policy(meta=meta, configs=named):
+            what, places = f"policy {meta.name}", [Key(namespace, "", x) for x in named or [""]]
+        case _:  # No launcher is deleted on its word.
+            return [Halt(Stage.RECONCILE, f"a {type(record).__name__}", Key(namespace, "", ""))]
+    return [Halt(stage, what, place) for place in places]
 
 
 class Changed(NamedTuple):

@@ -8,9 +8,9 @@ from controller.planning.events import EventRecord
 
 
 def run_until_idle(
-    engine: Engine, now: float, send: Callable[[Write], None] | None = None
+    engine: Engine, now: float, send: Callable[[Write], None] | None = None, *, raises: bool = True
 ) -> list[EventRecord]:
-    """Returns the Events that came of it, and raises a fault in our own code.
+    """Returns the Events that came of it, and by default raises a fault in our own code.
 
     `send` must record each write's outcome, at once or later. Without it, nothing is written.
     """
@@ -18,7 +18,7 @@ def run_until_idle(
     while True:
         step = engine.step(now) if send else engine.step(now, most_writes=0)
         events += step.events
-        if fault := next((line.fault for line in step.log if line.fault), None):
+        if raises and (fault := next((x.fault for x in step.log if x.fault), None)):
             raise fault
         for write in step.writes:
             assert send

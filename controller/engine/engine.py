@@ -16,6 +16,7 @@ from controller.engine.changes import (
     Record,
     Resign,
     Rewound,
+    halts_for,
 )
 from controller.engine.context import LogLine, Setup
 from controller.engine.term import Term
@@ -60,17 +61,10 @@ class Engine:
             term.scheduler.advance(now)
         match change:
             case Changed(old, new):
-                judged = cluster.pods.judge_node(old, new, now)
-                both = old and new and type(old) is not type(new)
-                for before, after in ((old, None), (None, new)) if both else ((old, new),):
-                    if term:
-                        term.starts.observe(before, after, now)
-                    keys = self._index(before, after, now) | judged
-                    if term:
-                        term.changed(before, after, keys, now)
-                    else:
-                        cluster.inventory.take_revalued()
-                        cluster.history.relearnt.clear()
+                try:
+                    self._apply_change(old, new, now)
+                except Exception as error:
+                    self._halt((old, new), error, now)
             case Listed(namespaces):
                 cluster.set_listed(namespaces)
                 if term:
@@ -100,6 +94,7 @@ class Engine:
             return Step([], [], [])
         self._follow_schedules(now)
         writes, context = self.term.step(now, most_writes), self.term.context
+        self.term.log_halts()
         step = Step(writes, context.events, context.log)
         context.events, context.log = [], []
         return step
@@ -113,6 +108,24 @@ class Engine:
         """Returns when `step` is due, if nothing is applied or recorded before."""
         moments = (self.term.next_wake(), self.cluster.windows.first()) if self.term else ()
         return min((at for at in moments if at is not None), default=None)
+
+    def _apply_change(self, old: Record | None, new: Record | None, now: float) -> None:
+        cluster, term = self.cluster, self.term
+        judged = cluster.pods.judge_node(old, new, now)
+        both = old and new and type(old) is not type(new)
+        for before, after in ((old, None), (None, new)) if both else ((old, new),):
+            if term:
+                term.observe(before, after, now)
+            keys = self._index(before, after, now) | judged
+            if term:
+                term.changed(before, after, keys, now)
+            else:
+                cluster.inventory.take_revalued()
+                cluster.history.relearnt.clear()
+
+    def _halt(self, records: tuple[Record | None, ...], error: Exception, now: float) -> None:
+        for halt in {halt for each in records if each for halt in halts_for(each)}:
+            self.cluster.halts.note(halt, error, now)
 
     def _follow_schedules(self, now: float) -> None:
         """A window that opens or closes acts as an edit of its policy."""

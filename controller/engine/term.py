@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from controller.allocation.allocator import Allocator
@@ -30,11 +31,23 @@ from controller.reporting.starts import Starts
 from controller.state import saved
 from controller.state.cluster import Cluster
 from controller.state.counting import either
+from controller.state.halts import Halt, Stage
 
 # A few milliseconds of work, after which replies and watch events get their turn.
 _PLANS_PER_STEP = 100
 _SEARCHES_PER_STEP = 4
 _FAILURES_BEFORE_A_WARNING = 3
+
+# The parts of a step. Each contains the errors of single objects itself, so these are last resorts.
+_ALLOCATION = Halt(Stage.ALLOCATE, "the decisions across nodes")
+_STAGINGS = Halt(Stage.PRELOAD, "the spares of stagings")
+_NODE_PODS = Halt(Stage.RECONCILE, "the lists of nodes' Pods")
+_MEASUREMENTS = Halt(Stage.RECONCILE, "the measurements of sleepers")
+_DEVICE_CLASSES = Halt(Stage.RECONCILE, "the DeviceClasses")
+_PREEMPTION = Halt(Stage.PRELOAD, "the preloaders that requesters wait for")
+_LOADS = Halt(Stage.PRELOAD, "the queue of loads")
+_STATUSES = Halt(Stage.REPORT, "the statuses")
+_STARTS = Halt(Stage.REPORT, "the counts of starts")
 
 
 class Term:
@@ -83,7 +96,8 @@ class Term:
     @property
     def planned(self) -> bool:
         """Whether the plans reflect every change that has been applied."""
-        return not (self.scheduler.dirty or self.launchers.has_work)
+        has_work = self.launchers.has_work and not self._cluster.halts.is_paused(_ALLOCATION)
+        return not (self.scheduler.dirty or has_work)
 
     def synced(self, namespace: str) -> bool:
         """Nothing is decided from a list that is partial, failed or half swapped in."""
@@ -97,6 +111,13 @@ class Term:
             if namespace in loaded.configs:
                 history.configs[namespace] = loaded.configs[namespace]
         return history
+
+    def observe(self, old: Record | None, new: Record | None, now: float) -> None:
+        """Counts starts. Call it before the change is indexed."""
+        try:
+            self.starts.observe(old, new, now)
+        except Exception as error:
+            self._cluster.halts.note(_STARTS, error, now)
 
     def changed(self, old: Record | None, new: Record | None, keys: set[Key], now: float) -> None:
         record, namespaces = either(old, new), self.context.changed_namespaces
@@ -125,7 +146,9 @@ class Term:
         cluster = self._cluster
         for served in sorted(cluster.listed - self.taken_up):
             for namespace in [each for each in self._histories if served in ("", each)]:
-                saved.restore(cluster, self._histories.pop(namespace), namespace, now)
+                halt = Halt(Stage.INDEX, "the saved history", Key(namespace, "", ""))
+                with cluster.halts.containing(halt, now):
+                    saved.restore(cluster, self._histories.pop(namespace), namespace, now)
             self.taken_up.add(served)
             self.launchers.take_up(served, gives_grace=not self._preview)
         for namespace in list(filter(self.synced, self._parked)):
@@ -145,11 +168,10 @@ class Term:
         scheduler.advance(now)
         scheduler.release_due()
         # 2. The decisions across keys come first, as each key's plan reads them.
-        try:
-            if not self.launchers.prepare(now):
-                return []
-        except Exception as fault:  # The keys can still be planned with their last targets.
-            self.context.log.append(LogLine("cannot allocate", fault=fault))
+        self._follow_halts(now)
+        self._attempt(_ALLOCATION, self.launchers.prepare, now)
+        if self._is_placing:
+            return []
         # 3. Dirty scopes are planned, and those that need a write are queued.
         for _ in range(_PLANS_PER_STEP):
             if (dirty := scheduler.next_dirty()) is None:
@@ -157,24 +179,21 @@ class Term:
             self._plan(*dirty, now)
         # 4. What sums up many keys is brought up to date.
         self.assessed |= self.planned and bool(self.taken_up)
-        try:
+        if self.planned:
+            self._attempt(_STAGINGS, self._sum_up_stagings, now)
+        if not self._preview:
+            self._attempt(_NODE_PODS, self._node_pods.refresh, now)
+            self._attempt(_MEASUREMENTS, lambda _: self._measurements.refresh(), now)
+            self._attempt(_DEVICE_CLASSES, self.device_classes.refresh, now)
+            self._attempt(_PREEMPTION, self.preloaders.stop_unwanted, now)
+            if self.planned and not self._node_pods.is_surveying:
+                self._attempt(_LOADS, self.preloaders.start_next, now)
             if self.planned:
-                self._sum_up_stagings(now)
-            if not self._preview:
-                self._node_pods.refresh(now)
-                self._measurements.refresh()
-                self.device_classes.refresh(now)
-                self.preloaders.stop_unwanted(now)
-                if self.planned and not self._node_pods.is_surveying:
-                    self.preloaders.start_next(now)
-                if self.planned:
-                    self.statuses.refresh(now)
-        except Exception as fault:  # Launchers matter more than their status.
-            self.context.log.append(LogLine("cannot work out the statuses", fault=fault))
+                self._attempt(_STATUSES, self.statuses.refresh, now)
         # 5. Writes go out by priority, as slots allow.
         writes: list[Write] = []
         for _ in range(_PLANS_PER_STEP):
-            if len(writes) >= most_writes or self.context.allocator.is_placing:
+            if len(writes) >= most_writes or self._is_placing:
                 break
             if (ready := scheduler.next_write()) is None:
                 break
@@ -205,15 +224,51 @@ class Term:
     def next_wake(self) -> float | None:
         if not self.planned:
             return self.scheduler.now
-        moments = [self.scheduler.next_wake(), self.context.allocator.wake_at]
+        halts, wakes = self._cluster.halts, {_ALLOCATION: self.context.allocator.wake_at}
         if not self._preview:
-            moments += (
-                self.statuses.wake_at,
-                self.device_classes.wake_at,
-                self._node_pods.wake_at,
-                None if self._node_pods.is_surveying else self.preloaders.wake_at(),
-            )
+            wakes[_STATUSES] = self.statuses.wake_at
+            wakes[_DEVICE_CLASSES] = self.device_classes.wake_at
+            wakes[_NODE_PODS] = self._node_pods.wake_at
+            wakes[_LOADS] = None if self._node_pods.is_surveying else self.preloaders.wake_at()
+        moments = [self.scheduler.next_wake(), halts.wake_at]
+        moments += (at for work, at in wakes.items() if not halts.is_paused(work))
         return min((at for at in moments if at is not None), default=None)
+
+    def log_halts(self) -> None:
+        """Logs the errors that have halted something new, and has the statuses show them."""
+        halts = self._cluster.halts
+        for halt, error in halts.unlogged.items():
+            self.context.log.append(LogLine(f"cannot handle {halt.what}", fault=error))
+            self.context.changed_namespaces.add(halt.place.namespace)
+        halts.unlogged.clear()
+
+    @property
+    def _is_placing(self) -> bool:
+        return self.context.allocator.is_placing and not self._cluster.halts.is_paused(_ALLOCATION)
+
+    def _attempt(self, halt: Halt, work: Callable[[float], object], now: float) -> None:
+        """Does a part of the step. After an error that part rests, or the loop would spin."""
+        try:
+            if not self._cluster.halts.is_paused(halt):
+                work(now)
+        except Exception as error:
+            self._cluster.halts.note(halt, error, now)
+
+    def _follow_halts(self, now: float) -> None:
+        """Has halted work done again. It waits for the plans, so that no halt ends untried."""
+        cluster, allocator = self._cluster, self.context.allocator
+        if not (cluster.halts.by_place and self.planned and (due := cluster.halts.due(now))):
+            return
+        allocator.sleepers.index.changes += 1
+        allocator.touch_nodes(each.place.node for each in due if each.place.node)
+        self.context.changed_namespaces.update(each.place.namespace for each in due)
+        keys: set[Key] = set()
+        for namespace, node, config in {each.place for each in due if each.bars_deletes}:
+            among = cluster.keys_on(node) if node else cluster.keys()
+            keys.update(
+                x for x in among if namespace in ("", x.namespace) and config in ("", x.config)
+            )
+        self.launchers.templates_changed(keys)
 
     def _sum_up_stagings(self, now: float) -> None:
         """Notes which stagings still lack spares, if anything has changed that they depend on."""
@@ -244,7 +299,7 @@ class Term:
         try:
             work = self._reconcilers[lane_of(scope)].plan(scope, cause, now)
         except Exception as fault:  # A fault in one scope must not stop the others.
-            self.context.log.append(LogLine("cannot plan", {"key": str(scope)}, fault=fault))
+            self._cluster.halts.note(_halt_of(scope), fault, now)
             self.scheduler.timers.set(scope, now + 1, Priority.RETRY)
         else:
             self.scheduler.planned(scope, work)
@@ -274,5 +329,11 @@ class Term:
         self.scheduler.failed(scope, at_least, minor=minor)
 
     def _note_fault(self, scope: Scope, fault: Exception) -> None:
-        self.context.log.append(LogLine("cannot reconcile", {"key": str(scope)}, fault=fault))
+        self._cluster.halts.note(_halt_of(scope), fault, self.scheduler.now)
         self.scheduler.failed(scope)
+
+
+def _halt_of(scope: Scope) -> Halt:
+    if isinstance(scope, Key):
+        return Halt(Stage.RECONCILE, f"the launchers of {scope}", scope)
+    return Halt(Stage.RECONCILE, str(scope), Key(scope.namespace, "", ""))

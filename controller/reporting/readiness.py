@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from controller.model import names
 from controller.model.configs import Config
-from controller.model.names import Ref
+from controller.model.names import Key, Ref
 from controller.model.population_policies import Policy
 from controller.model.server_configs import ServerConfig
 from controller.planning.plan import config_malformed
@@ -15,11 +16,14 @@ from controller.reporting.findings import Finding, fit_findings, hash_mismatch
 from controller.reporting.rollouts import RolloutState, rollout_of, staging_of
 from controller.state.cluster import Cluster, OptionalApi
 from controller.state.graces import GraceKind
+from controller.state.halts import Halt, Stage
 from controller.state.refusals import REFUSED, is_same_refusal, source_of
 from controller.state.revisions import DryRunResult
 from controller.state.suspects import config_missing, suspicions
 
 _MOST_CONFIGS = 20
+_MOST_HALTS = 5
+_INTERNAL = "InternalError"
 
 
 @dataclass
@@ -31,6 +35,8 @@ class Assessment:
     pending: bool = False
     """A template that it depends on has not had its dry run."""
     rollout: RolloutState | None = None
+    fault: Exception | None = None
+    """The error in our own code that kept it from being assessed."""
 
     @property
     def ready(self) -> bool:
@@ -53,12 +59,38 @@ def assess(
     for model in cluster.inventory.server_configs.values() if namespaces else ():
         models[model.config_ref].append(model)
     for ref, total in sorted(by_config.items()):
-        if cluster.configs[ref].options.is_next and ref in cluster.revisions:
-            yield _next_config(cluster, ref, index)
-        else:
-            yield _config(cluster, ref, total, index, models[ref])
+        try:
+            if cluster.configs[ref].options.is_next and ref in cluster.revisions:
+                yield _next_config(cluster, ref, index)
+            else:
+                yield _config(cluster, ref, total, index, models[ref])
+        except Exception as error:
+            yield _unassessed(cluster.configs[ref], total, error)
     for ref in sorted(ref for ref in cluster.policies if ref[0] in namespaces):
-        yield _policy(cluster, ref, by_policy.get(ref) or Counts(), by_config, now)
+        total = by_policy.get(ref) or Counts()
+        try:
+            yield _policy(cluster, ref, total, by_config, now)
+        except Exception as error:
+            yield _unassessed(cluster.policies[ref], total, error)
+
+
+def status_halt(subject: Policy | Config) -> Halt:
+    namespace, name = subject.meta.ref
+    what = f"the status of {type(subject).__name__.lower()} {namespace}/{name}"
+    return Halt(Stage.REPORT, what, Key(namespace, "", name if isinstance(subject, Config) else ""))
+
+
+def _unassessed(subject: Policy | Config, total: Counts, error: Exception) -> Assessment:
+    errors = [Finding(_INTERNAL, status_halt(subject).text)]
+    return Assessment(subject, total, errors, [], fault=error)
+
+
+def _halts_of(cluster: Cluster, config: Ref) -> Iterator[Finding]:
+    for halt in cluster.halts:
+        namespace, node, name = halt.place
+        is_there = not node or any(x.config_ref == config for x in cluster.keys_on(node))
+        if namespace in ("", config.namespace) and name in ("", config.name) and is_there:
+            yield Finding(_INTERNAL, halt.text)
 
 
 def pool_is_ready(assessments: Iterable[Assessment], sums: Iterable[Counts]) -> bool:
@@ -95,6 +127,7 @@ def _config(
     warnings = [Finding("TemplateWarning", text) for text in revision.warnings]
     warnings += [Finding("GoPopulator", text) for text in go_populator_warnings(cluster, ref[0])]
     warnings += fit_findings(cluster, ref, models)
+    warnings += islice(_halts_of(cluster, ref), _MOST_HALTS)
     if refusal := cluster.history.budget_refusals.get(ref.namespace):
         text = f"a drain may evict bound launchers, as their disruption budget fails: {refusal}"
         warnings.append(Finding("BudgetRefused", text))

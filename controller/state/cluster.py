@@ -21,6 +21,7 @@ from controller.model.server_configs import ServerConfig
 from controller.state.counting import either, index, put, put_in
 from controller.state.expectations import Expectations
 from controller.state.gpus import Gpus
+from controller.state.halts import Halts
 from controller.state.history import History
 from controller.state.inventory import Inventory
 from controller.state.key_limit import KeyLimit
@@ -58,7 +59,7 @@ class Cluster:
         """Those of the served namespaces whose lists are whole."""
         self.pod_writes: Expectations[Launcher] = Expectations()
         self.group_writes: Expectations[PodGroup] = Expectations()
-        self.history = History(options)
+        self.history, self.halts = History(options), Halts()
         self.templates = Templates(options, self.history)
         self.configs, self.revisions = self.templates.configs, self.templates.revisions
         self.types = NodeTypes(self.templates.existing)

@@ -17,6 +17,7 @@ from controller.model.duration import format_time
 from controller.model.names import Key, Ref
 from controller.model.preloaders import Preloader
 from controller.state.cluster import Cluster
+from controller.state.halts import Halt, Stage
 from controller.state.history import (
     FIRST_PRELOAD_DELAY,
     LONGEST_PRELOAD_DELAY,
@@ -92,10 +93,7 @@ class LoadQueue:
             return self._start(load, now)
         nodes_read = 0.0
         for turn in self._in_turn(running, now):
-            if isinstance(turn, Key):
-                search = self._try_canary(turn, running, now)
-            else:
-                search = self._try(turn, running, now)
+            search = self._take_turn(turn, running, now)
             if isinstance(search.found, Load):
                 return self._start(search.found, now)
             if (nodes_read := nodes_read + max(search.nodes_read, 0.1)) >= _NODES_PER_STEP:
@@ -142,6 +140,8 @@ class LoadQueue:
         history, state, key = self._cluster.history, self._index.states[node], desired.key(node)
         if not desired.allows(state.node):
             return Blocked("the model's requesters could not run there", Until.NEVER)
+        if halt := next((x for x in self._cluster.halts.of(key) if x.bars_deletes), None):
+            return Blocked(halt.text, Until.FIXED)  # Nothing could be trimmed to make room.
         fault = state.faults.get(key.namespace)
         if fault and (fault.is_avoided or instances_of(state, desired.id)):
             # On trial, a load may test the node, but not by making a second copy of a sleeper.
@@ -216,6 +216,19 @@ class LoadQueue:
                 yield from (each for each in line if each.declared)
                 yield from (key for key in canaries if key not in self._retries)
                 yield from (each for each in line if not each.declared)
+
+    def _take_turn(
+        self, turn: DesiredSpares | Key, running: list[Preloader], now: float
+    ) -> _Search:
+        """Looks for a load. An error costs only this model its turns, until its retry is due."""
+        desired = self.canaries[turn] if isinstance(turn, Key) else turn
+        halts, halt = self._cluster.halts, Halt.of_model(Stage.PRELOAD, desired.model)
+        if not halts.is_paused(halt):
+            with halts.containing(halt, now):
+                if isinstance(turn, Key):
+                    return self._try_canary(turn, running, now)
+                return self._try(turn, running, now)
+        return _Search(Blocked(halt.text, Until.FIXED), 0)
 
     def _try(self, desired: DesiredSpares, running: list[Preloader], now: float) -> _Search:
         spares, config = desired.id, desired.model.config_ref
@@ -316,9 +329,11 @@ class LoadQueue:
                     pool.key in self.canaries if load.is_canary else self._index.is_short(desired)
                 )
                 if is_needed:
-                    found = self._halt(desired, running, now) or self._allowed(
-                        self.place_on(desired, node, now, is_canary=load.is_canary), running
-                    )
+                    halt = Halt.of_model(Stage.PRELOAD, desired.model)
+                    with self._cluster.halts.containing(halt, now):
+                        found = self._halt(desired, running, now) or self._allowed(
+                            self.place_on(desired, node, now, is_canary=load.is_canary), running
+                        )
             if isinstance(found, Load) and found.launchers:
                 self._set_waiting(pool, None)
                 return found
@@ -344,6 +359,8 @@ class LoadQueue:
     def _halt(self, desired: DesiredSpares, running: list[Preloader], now: float) -> Blocked | None:
         """Returns what keeps the model from being loaded on any node."""
         config = desired.model.config_ref
+        if self._cluster.halts.is_paused(halt := Halt.of_model(Stage.PRELOAD, desired.model)):
+            return Blocked(halt.text, Until.FIXED)
         if why := desired.obstacle or desired.too_large:
             return Blocked(why, Until.FIXED)
         failure = self._failure(desired)

@@ -11,6 +11,7 @@ from controller.model.names import Ref
 from controller.state.cluster import Cluster
 from controller.state.counting import count, index, put
 from controller.state.gpus import GpuAssignment
+from controller.state.halts import Halt, Stage
 from controller.state.node_state import Generation, InstanceState, LauncherState, NodeState
 from controller.state.roles import Role
 from controller.state.timers import Timers
@@ -91,11 +92,15 @@ class SpareIndex:
         self.touch(ref for ref, _ in self.windows.due(now))
         while self._dirty:
             model = cluster.inventory.server_configs.get(ref := self._dirty.pop())
-            if model and model.preload.schedule:
-                self.windows.set(ref, model.preload.schedule.next_change(now), None)
-            else:
-                self.windows.cancel(ref)
-            found = {x.id: x for x in desired_spares(cluster, model, now)} if model else {}
+            self.windows.cancel(ref)
+            try:
+                if model and model.preload.schedule:
+                    self.windows.set(ref, model.preload.schedule.next_change(now), None)
+                found = {x.id: x for x in desired_spares(cluster, model, now)} if model else {}
+            except Exception as error:  # Without its tiers, a trim would take its spares first.
+                assert model
+                cluster.halts.note(Halt.of_model(Stage.ALLOCATE, model), error, now)
+                continue
             for spares in (SpareId(ref), SpareId(ref, staged=True)):
                 if self.desired.get(spares) != found.get(spares):
                     nodes.update(self._set_desired(spares, found.get(spares)))

@@ -38,12 +38,14 @@ from controller.planning.actions import (
 )
 from controller.planning.builder import PlanBuilder
 from controller.planning.events import events_for
+from controller.planning.halts import restrained
 from controller.planning.pacer import RolloutPacer
 from controller.planning.plan import plan
 from controller.planning.plans import Decision, Progress
 from controller.planning.snapshots import Snapshot
 from controller.planning.staging import progress_of
 from controller.state.counting import either, put
+from controller.state.halts import Halt, Stage
 
 _KEYS_SWEPT_PER_STEP = 1000
 _LONG_LINE = 100
@@ -120,8 +122,8 @@ class Launchers:
         """A relist can settle a write without any event for it."""
         self.templates_changed(keys | self._cluster.drop_observed_writes())
 
-    def prepare(self, now: float) -> bool:
-        """Does a slice of what must precede planning. Returns whether keys may be planned."""
+    def prepare(self, now: float) -> None:
+        """Does a slice of what must precede planning."""
         self._fresh.clear()
         if keys := self._dry_runs.affected_keys:
             self._dry_runs.affected_keys = []
@@ -140,12 +142,12 @@ class Launchers:
         self._touch_revalued()
         moved = self._allocator.step(now, self._context.synced)
         self._scheduler.mark_all(sorted(moved), Priority.BULK)
-        return not self._allocator.is_placing
 
     def decision(self, key: Key, now: float) -> Decision:
         """Returns the key's plan as things stand. It changes nothing."""
         snapshot = build_snapshot(key, self._cluster, self._allocator, self._pacer)
-        return Decision(snapshot, plan(snapshot, now, self._cluster.options))
+        outcome, halts = plan(snapshot, now, self._cluster.options), self._cluster.halts.of(key)
+        return Decision(snapshot, restrained(outcome, halts) if halts else outcome)
 
     def plan(self, scope: Key, cause: Priority, now: float) -> Work:
         decision = self._decide(scope, now)
@@ -234,7 +236,9 @@ class Launchers:
         launchers = cluster.launchers(key)
         own = [x for x in launchers if x.template_hash == template_hash and not x.terminating]
         snapshot = Snapshot(key, None, None, were_ready=cluster.history.were_ready)
-        return progress_of(own, PlanBuilder(snapshot, now, cluster.options), proven=not staged)
+        with cluster.halts.containing(Halt(Stage.RECONCILE, f"the rollout of {key}", key), now):
+            return progress_of(own, PlanBuilder(snapshot, now, cluster.options), proven=not staged)
+        return Progress.HALTED
 
     def _settle(self, decision: Decision, now: float) -> None:
         snapshot, outcome = decision

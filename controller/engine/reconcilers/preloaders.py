@@ -33,6 +33,7 @@ from controller.model.quotas import Quota
 from controller.model.requesters import InactiveRequester, Requester
 from controller.model.server_configs import ServerConfig
 from controller.planning import loads
+from controller.state.halts import Halt, Stage
 
 # How long the hiding of its launchers, and then the watch event of its Pod, may take.
 _CREATION_SECONDS = 30.0
@@ -97,10 +98,12 @@ class Preloaders:
         """Starts one load at most. Call it only when every key is planned."""
         is_wanted = self._index.desired or self._queue.is_waiting
         if is_wanted and (load := self._queue.next_load(now)):
-            job = job_of(load, self._context.with_suffix("preloader-"))
-            pod = Preloader(load.key.namespace, job.name, job, now)
-            self._unsent[pod.ref] = manifests_of(self._cluster, load.desired.model, job)
-            self._reindex(None, pod, now)
+            model = load.desired.model
+            with self._cluster.halts.containing(Halt.of_model(Stage.PRELOAD, model), now):
+                job = job_of(load, self._context.with_suffix("preloader-"))
+                pod = Preloader(load.key.namespace, job.name, job, now)
+                self._unsent[pod.ref] = manifests_of(self._cluster, model, job)
+                self._reindex(None, pod, now)
         self._delays.refresh(now)
 
     def plan(self, scope: Subject, cause: Priority, now: float) -> Work:

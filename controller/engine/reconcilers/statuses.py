@@ -23,10 +23,11 @@ from controller.model.fields import Json
 from controller.model.wire import version_number
 from controller.planning.events import EventRecord
 from controller.reporting.findings import model_errors, model_warnings
-from controller.reporting.readiness import Assessment, assess, go_populator_warnings
+from controller.reporting.readiness import Assessment, assess, go_populator_warnings, status_halt
 from controller.reporting.requesters import stranded_requesters
 from controller.reporting.rollouts import rollout_events
 from controller.reporting.statuses import COUNT_FIELDS, FMA_FIELDS, NOT_READY, status_of
+from controller.state.halts import Halt, Stage
 from controller.state.refusals import source_of
 
 # No watch reports a swap of the CRDs, so we look this often.
@@ -100,13 +101,19 @@ class Statuses:
         self._entries = {scope: x for scope, x in self._entries.items() if scope in existing}
         namespaces = {scope.namespace for scope in existing}
         due = set(filter(context.synced, namespaces if "" in changed else namespaces & changed))
-        self._announce_stranded(now)
+        with cluster.halts.containing(Halt(Stage.REPORT, "stranded requesters"), now):
+            self._announce_stranded(now)
         self._announce_models(now)
         self._announce_gpus_without_room()
         self._announce_go_populators()
         unwritten: dict[str, list[Subject]] = {}
         for assessment in assess(cluster, context.counts, due, now):
-            self._announce(assessment)
+            try:
+                self._announce(assessment)
+            except Exception as error:
+                assessment.fault = error
+            if assessment.fault:
+                cluster.halts.note(status_halt(assessment.subject), assessment.fault, now)
             if scope := self._note(assessment):
                 unwritten.setdefault(scope.namespace, []).append(scope)
         for scopes in unwritten.values():
@@ -237,10 +244,12 @@ class Statuses:
     def _announce_models(self, now: float) -> None:
         cluster, before, self._about_models = self._cluster, self._about_models, set()
         for model in cluster.inventory.server_configs.values():
-            for reason, text in (
-                *model_errors(cluster, model, now),
-                *model_warnings(cluster, model),
-            ):
+            try:
+                findings = (*model_errors(cluster, model, now), *model_warnings(cluster, model))
+            except Exception as error:
+                cluster.halts.note(Halt.of_model(Stage.REPORT, model), error, now)
+                continue
+            for reason, text in findings:
                 self._about_models.add(found := (model.uid, text))
                 if found not in before:
                     self._context.events.append(EventRecord(model, reason, text))
