@@ -68,7 +68,7 @@ class Term:
         self._measurements = Measurements(context)
         self._budgets = DisruptionBudgets(context)
         self.preloaders = Preloaders(context)
-        self.starts = Starts(cluster)
+        self.starts = Starts(cluster, context.counts)
         self.taken_up: set[str] = set()
         """The served namespaces whose history has been restored."""
         self.assessed = False

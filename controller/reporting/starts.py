@@ -8,12 +8,14 @@ from itertools import islice
 from controller.allocation.sleepers import is_warm
 from controller.model import names
 from controller.model.duration import format_duration
-from controller.model.names import Ref
+from controller.model.names import Key, Ref
 from controller.model.pods import Launcher
 from controller.model.requesters import Requester
 from controller.planning.events import EventRecord
+from controller.reporting.counts import CountIndex
 from controller.reporting.histogram import Histogram
 from controller.state.cluster import Cluster
+from controller.state.refusals import REFUSED
 from controller.state.roles import Role, role_in
 
 WAIT_BUCKETS = (1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0, 640.0)
@@ -26,7 +28,10 @@ class Path(StrEnum):
 
 
 class Miss(StrEnum):
-    """Where the model was instead. When several hold, the first one here counts."""
+    """Why a start was not hot.
+
+    For a warm one it is where the model was instead, and the first that holds counts.
+    """
 
     NONE = "none"
     OTHER_GPU = "other_gpu"
@@ -40,8 +45,14 @@ class Miss(StrEnum):
     ROLLOUT = "rollout"
     EDITED = "edited"
     LAUNCHER_DELETED = "launcher_deleted"
+    TRIMMED = "trimmed"
     EVICTED = "evicted"
     NEVER_LOADED = "never_loaded"
+    # Why no launcher was Ready for a cold one:
+    CREATE_REFUSED = "create_refused"
+    HELD_BACK = "held_back"
+    LAUNCHER_NOT_READY = "launcher_not_ready"
+    POOL_TOO_SMALL = "pool_too_small"
 
 
 EXPLANATIONS = {
@@ -56,8 +67,19 @@ EXPLANATIONS = {
     Miss.ROLLOUT: "its model's sleepers were in launchers of an earlier template",
     Miss.EDITED: "an edit of its model had ended that model's sleepers",
     Miss.LAUNCHER_DELETED: "the launcher in which its model slept had been deleted",
+    Miss.TRIMMED: "its model's sleeper had been trimmed, as its GPU or its node was full",
     Miss.EVICTED: "its model had been evicted for another",
     Miss.NEVER_LOADED: "its model had not been loaded before",
+    Miss.CREATE_REFUSED: "a quota or an admission rule kept launchers off its node",
+    Miss.HELD_BACK: "the idle memory budget kept launchers off its node",
+    Miss.LAUNCHER_NOT_READY: "a launcher that its node should have had was not Ready",
+    Miss.POOL_TOO_SMALL: "the policies left its node no idle launcher",
+}
+_COLD = (Miss.CREATE_REFUSED, Miss.HELD_BACK, Miss.LAUNCHER_NOT_READY, Miss.POOL_TOO_SMALL)
+CAUSES = {
+    Path.HOT: (Miss.NONE,),
+    Path.WARM: tuple(each for each in Miss if each not in (Miss.NONE, *_COLD)),
+    Path.COLD: _COLD,
 }
 STARTED, ENDED = "a requester started", "a requester ended"
 """The log lines that make a trace for `simulate`."""
@@ -76,6 +98,8 @@ class _Start:
     scheduled_at: float
     miss: Miss | None = None
     """Where the model was when the requester was scheduled, if we saw that happen."""
+    shortage: tuple[Miss, str] | None = None
+    """Why its node would have had no Ready launcher then, with any details."""
     booted: set[str] = field(default_factory=set)
     """The launchers on its node that became Ready while it waited."""
     counted: tuple[Ref, Path] | None = None
@@ -85,7 +109,7 @@ class _Start:
 class Starts:
     """It counts the binds that it sees happen, so a new leader counts none a second time."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, pool: CountIndex) -> None:
         self.counts: Counter[tuple[Ref, Path, Miss]] = Counter()
         self.waits: dict[tuple[Ref, Path], Histogram] = {}
         self.by_model: dict[Ref, Counter[Path]] = {}
@@ -93,7 +117,7 @@ class Starts:
         self.trace: list[tuple[str, dict[str, str]]] = []
         self.events: list[EventRecord] = []
         """This and the trace are for the engine to take."""
-        self._cluster = cluster
+        self._cluster, self._pool = cluster, pool
         self._starts: dict[str, _Start] = {}  # by the requester's UID
 
     def observe(self, old: object, new: object, now: float) -> None:
@@ -118,7 +142,8 @@ class Starts:
         if old is None and new.ready_since is None:
             # The API's times are in whole seconds, so ours is better if the watch is not behind.
             scheduled_at = min(max(now, new.scheduled_at), new.scheduled_at + 1)
-            self._starts[new.uid] = _Start(scheduled_at, self._miss(new, unknown=False))
+            miss = self._miss(new, unknown=False)
+            self._starts[new.uid] = _Start(scheduled_at, miss, self._shortage(new))
             gpus = {"gpus": str(new.placement.gpus)} if new.placement.gpus else {}
             self.trace.append((STARTED, _traced(new) | gpus))
         start = self._starts.get(new.uid)
@@ -129,6 +154,8 @@ class Starts:
             if (path := start.counted[1]) is not Path.HOT and start.miss:
                 wait = format_duration(round(max(now - start.scheduled_at, 0)))
                 text = f"a {path} start, which took {wait}: {EXPLANATIONS[start.miss]}"
+                if path is Path.COLD and start.shortage and start.shortage[1]:
+                    text += f" ({start.shortage[1]})"
                 labels = {
                     PATH: path.value,
                     CAUSE: start.miss.value,
@@ -151,10 +178,10 @@ class Starts:
         booted = new.ready_since is None or new.uid in start.booted
         if new.binding and any(each.id == new.binding.id for each in sleepers or ()):
             path, miss = Path.HOT, Miss.NONE
+        elif booted or (new.ready_since or 0) > requester.scheduled_at:
+            path, miss = Path.COLD, (start.shortage or self._shortage(requester))[0]
         else:
-            is_cold = booted or (new.ready_since or 0) > requester.scheduled_at
-            path = Path.COLD if is_cold else Path.WARM
-            miss = self._miss(requester, unknown=sleepers is None and not is_cold)
+            path, miss = Path.WARM, self._miss(requester, unknown=sleepers is None)
             if miss in _IN_REACH and start.miss and start.miss not in _IN_REACH:
                 # The sleeper came into reach too late for the scheduler.
                 miss = start.miss
@@ -166,14 +193,25 @@ class Starts:
     def _start_of(self, requester: Requester) -> _Start:
         return self._starts.setdefault(requester.uid, _Start(requester.scheduled_at))
 
+    def _shortage(self, requester: Requester) -> tuple[Miss, str]:
+        """Returns why the requester's node has no Ready launcher to spare, by its last plan."""
+        model = self._cluster.inventory.server_configs.get(requester.model)
+        key = Key(requester.namespace, requester.node, model.config if model else "")
+        counts = self._pool.of_key(key)
+        if counts.refusal or counts.cause.startswith(REFUSED):
+            return Miss.CREATE_REFUSED, counts.refusal or counts.cause
+        if counts.ready < counts.wanted:
+            return Miss.LAUNCHER_NOT_READY, counts.cause
+        return Miss.HELD_BACK if counts.held_back else Miss.POOL_TOO_SMALL, ""
+
     def _miss(self, requester: Requester, *, unknown: bool) -> Miss:
         inventory, occupancy = self._cluster.inventory, self._cluster.occupancy
         model = inventory.server_configs.get(Ref(requester.namespace, requester.server_config))
         digest = model.digest if model else ""
         revision = self._cluster.revisions.get(model.config_ref) if model else None
         found, current = {Miss.NEVER_LOADED}, revision.hash if revision else ""
-        if (usage := self._cluster.history.usage.get(requester.model)) and usage.loss:
-            found.add(Miss(usage.loss))
+        if (usage := self._cluster.history.usage.get(requester.model)) and usage.last_loss:
+            found.add(Miss(usage.last_loss))
         if unknown:
             found.add(Miss.UNKNOWN)
         holders = inventory.holders(requester.namespace, digest)

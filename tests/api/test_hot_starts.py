@@ -205,7 +205,7 @@ async def test_keep_alive_holds_a_sleeper_and_a_launcher_that_leaves_loses_its_l
     await world.set_count(0)
     await eventually(world.names, set())
     start = await serve(world, binder, "r1", "a")
-    await eventually(lambda: starts(world), {("cold", "never_loaded"): 1})
+    await eventually(lambda: starts(world), {("cold", "pool_too_small"): 1})
     await leave(world, "r1")
     await labelled(world, start.launcher, "a")
     await world.after(500)

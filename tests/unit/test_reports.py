@@ -16,6 +16,8 @@ from controller.cli.errors import Failure
 from controller.cli.files.deletions import Deletion
 from controller.cli.reports import models, pod
 from controller.cli.reports.node import node_report
+from controller.engine.writes import Failure as WriteFailure
+from controller.engine.writes import FailureKind
 from controller.model import names
 from controller.model.names import Ref
 from controller.planning.plans import Decision
@@ -174,6 +176,39 @@ def test_spare_metrics_name_200_models_and_the_declared_ones_first():
     assert len(metric(pool, "model_spares_wanted")) == 201
     assert metric(pool, "model_spares_wanted", model="z") == [3]
     assert metric(pool, "model_spares_wanted", model="") == [11]
+
+
+def test_a_trim_has_its_own_event_and_is_the_cause_of_the_next_miss():
+    pool = fleet(gpus=1, notes={names.MAX_SLEEPERS_PER_GPU: "1"})
+    pool.set_policy(3)
+    for name in "ab":
+        pool.set_model(name)
+        pool.after(100)
+        pool.serve(name)
+    pool.after(100)
+    assert (len(events(pool, "SleepersTrimmed")), events(pool, "SleepersDeleted")) == (1, [])
+    (lost,) = {"a", "b"} - {each.model for _, each in pool.sleepers()}
+    pool.restart()
+    assert pool.serve(lost).cause == "trimmed"
+
+
+def test_a_cold_start_is_blamed_on_what_kept_launchers_from_being_ready():
+    pool = fleet()
+    pool.set_model("m")
+    assert pool.arrive("m") and pool.until(lambda: pool.instances("m", "awake"))
+    second = pool.arrive("m")
+    pool.until(lambda: second.wait)
+    assert (second.path, second.cause) == ("cold", "pool_too_small")
+    pool.admit = lambda *_: WriteFailure(FailureKind.DENIED, "exceeded quota: team")
+    pool.set_policy(3)
+    pool.after(5)
+    third = pool.arrive("m")
+    pool.after(5)
+    pool.admit = lambda *_: None
+    pool.until(lambda: third.wait)
+    assert (third.path, third.cause) == ("cold", "create_refused")
+    assert "exceeded quota: team" in events(pool, "StartMissed")[-1]
+    assert metric(pool, "starts_total", path="cold", cause="create_refused") == [1]
 
 
 def test_a_deleted_models_sleepers_are_reported_until_they_go_as_plan_foresaw():

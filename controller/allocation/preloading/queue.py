@@ -102,10 +102,6 @@ class LoadQueue:
         self._paused_until = now + nodes_read * _PAUSE_PER_NODE
         return None
 
-    def verdict(self, spares: SpareId) -> Blocked | None:
-        """Returns what blocked the model's last search, if that still stands. It reads no node."""
-        return self.blocked.get(spares)
-
     def why_short(
         self, desired: DesiredSpares, now: float, most_nodes: float = math.inf
     ) -> Blocked:

@@ -19,6 +19,7 @@ from controller.simulation.summary import faults_of, lacks_gpus
 _REMEDIES = {
     Miss.OTHER_GPU: "use DRA, or nodes with more memory or fewer GPUs each",
     Miss.ROLLOUT: "stage the rollout",
+    Miss.POOL_TOO_SMALL: "have the policy keep more idle launchers",
 }
 _MORE_ROOM = "add GPUs or memory, so that more models can sleep"
 _SOURCES = {"random": "a device plugin", "dra": "steered DRA claims"}

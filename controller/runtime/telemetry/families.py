@@ -29,7 +29,7 @@ from controller.reporting.histogram import Histogram
 from controller.reporting.readiness import unplaced
 from controller.reporting.requesters import StrandedBy, stranded_requesters
 from controller.reporting.rollouts import NODE_STATES, rollout_of, staging_of
-from controller.reporting.starts import MOST_MODELS, WAIT_BUCKETS, Miss, Path, Starts
+from controller.reporting.starts import CAUSES, MOST_MODELS, WAIT_BUCKETS, Path, Starts
 from controller.runtime.telemetry.logs import dropped_lines
 from controller.state.cluster import Cluster
 from controller.state.suspects import suspicions
@@ -177,7 +177,7 @@ class Families:
         live = (ref for ref, config in fleet.configs.items() if not config.options.is_next)
         for config, path in product(live, Path):
             values = [*self._labels(*config), path.value]
-            for miss in (each for each in Miss if (each is Miss.NONE) == (path is Path.HOT)):
+            for miss in CAUSES[path]:
                 counts.add_metric([*values, miss.value], starts.counts[config, path, miss])
             seen = starts.waits.get((config, path)) or Histogram(WAIT_BUCKETS)
             waits.add_metric(values, seen.buckets(), seen.seconds)
