@@ -1,6 +1,7 @@
 """The chart's admission policy, and the README's way to a hot start."""
 
 import re
+from functools import partial
 
 import pytest
 import yaml
@@ -11,10 +12,9 @@ from controller.sandbox.vllm import QWEN_7B
 from tests.support.chart import CHART, helm, install, rendered, the
 from tests.support.commands import report
 from tests.support.launchers import binder_running
-from tests.support.loads import add_node
+from tests.support.loads import add_node, spare_nodes
 from tests.support.preloading import harm_done
 from tests.support.steering import OWN_TERM, steer
-from tests.support.trouble import until_said
 from tests.support.waiting import eventually
 
 ON = {"steeringPolicy": {"enabled": True}}
@@ -71,6 +71,13 @@ async def test_helms_notes_say_that_the_policy_steers(world):
     assert "An admission policy steers" in notes.stdout
 
 
+async def is_steered_to_a_spare(world, name, dra):
+    if not dra:
+        return await spare_nodes(world, name)
+    device_class = await world.admin.get("DeviceClass", f"asleep.{world.namespace}.{name}")
+    return "GPU-" in str(device_class) and await world.admin.items("Pod", objects.ASLEEP + name)
+
+
 @pytest.mark.parametrize("dra", [False, True])
 async def test_the_quickstarts_models_start_hot_the_first_time_with_real_sizes(world, dra):
     world.hardware.sizes |= dict.fromkeys(("chat", "code"), QWEN_7B)
@@ -89,16 +96,15 @@ async def test_the_quickstarts_models_start_hot_the_first_time_with_real_sizes(w
         text = steer("-f", str(path), "--dra", "-n", world.namespace)
         classes = (x for x in yaml.safe_load_all(text) if x and x["kind"] == "DeviceClass")
         await world.apply_until_the_end(objects.device_class(), RUNTIME_CLASS, *classes)
-
-    async def status():
-        return (await world.cli("status", "--wait", "--timeout=90s")).stdout
-
     async with binder_running(world, serves_http=True) as binder:
         applied = await world.kubectl("apply", "-f", "-", stdin=text)
         assert applied.returncode == 0, applied.stderr
         await eventually(lambda: world.admin.items("ConfigMap"))
+        waited = await world.cli("status", "--wait", "--timeout=90s")
+        assert (waited.returncode, "2 of 2 spares" in waited.stdout) == (0, True), waited.stdout
+        assert "Warning" not in waited.stdout
         for number, name in enumerate(("chat", "code")):
-            assert "Warning" not in await until_said(status, "2 of 2 spares")
+            await eventually(partial(is_steered_to_a_spare, world, name, dra))
             template = (await world.admin.get("Deployment", name))["spec"]["template"]
             template["metadata"]["name"] = f"{name}-{number}"
             await world.admin.create({"apiVersion": "v1", "kind": "Pod", **template})
