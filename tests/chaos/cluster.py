@@ -2,12 +2,14 @@
 
 import shutil
 from contextlib import AsyncExitStack
+from functools import partial
 
 from controller.cli.demo.command import launcher_for
 from controller.sandbox.admin import connect
 from controller.sandbox.binder import Binder
 from controller.sandbox.control_plane import ApiServer, control_plane
 from controller.sandbox.kubelet import Kubelet
+from tests.chaos import preloads
 from tests.chaos.faults import REPLICA_USERS, Truce
 from tests.chaos.history import History
 from tests.support import audit
@@ -32,6 +34,8 @@ class Cluster:
         self.tight = admin.within(TIGHT)
         self.tight_history = History(self.tight)
         self.preloaded, self.kubelet = admin.within(PRELOADED), None
+        self.preloaded_history = History(self.preloaded)
+        self.record = preloads.Record(self.preloaded_history)
         self.preloaded_binders = []
         """A restore of etcd begins a new one."""
         self.truce = Truce()
@@ -61,6 +65,7 @@ class Cluster:
             await enter(server.serving())
         await enter(cluster._watchers)
         await cluster._watch_and_open()
+        await enter(background(cluster.record.keep_looking()))
         return cluster
 
     async def restore(self, snapshot):
@@ -73,13 +78,16 @@ class Cluster:
     async def _watch_and_open(self):
         """The history is watching before the controller can reach the cluster."""
         await eventually(self.history.server_is_ready)
-        histories = (*self.histories, self.tight_history)
+        histories = (*self.histories, self.tight_history, self.preloaded_history)
         for history in histories:
             await self._watchers.enter_async_context(background(history.run()))
         await eventually(lambda: all(history.started for history in histories))
-        binders = (Binder(self._binder.within(each), launcher_for) for each in (NAMESPACE, TIGHT))
         self.kubelet = Kubelet(self.admin.within(""), 0.3)
-        loading = Binder(self._binder.within(PRELOADED), launcher_for, serves_http=True)
+        preloads.limit(hardware := self.kubelet.hardware)
+        self.record.follow(hardware)
+        binder = partial(Binder, build_launcher=launcher_for, hardware=hardware)
+        binders = (binder(self._binder.within(each)) for each in (NAMESPACE, TIGHT))
+        loading = binder(self._binder.within(PRELOADED), serves_http=True)
         loading.load_seconds = 1
         self.preloaded_binders.append(loading)
         for actor in (self.kubelet, loading, *binders):

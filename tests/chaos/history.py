@@ -40,6 +40,7 @@ class Pod(NamedTuple):
     config: str
     """Empty for a requester."""
     model: str
+    """For a requester, its model's config. Each model of the run is named after its config."""
     hash: str
     bound: bool
     live: bool
@@ -56,6 +57,8 @@ class Pod(NamedTuple):
     gpus: frozenset = frozenset()
     """A requester's."""
     evicted: bool = False
+    hidden: str = ""
+    """The name of the preloader for which it is hidden from the binder."""
 
     @property
     def stripped(self):
@@ -81,7 +84,7 @@ def _pod(item):
         meta["resourceVersion"],
         label(item, "node-name") or item["spec"].get("nodeName", ""),
         label(item, "launcher-config-name"),
-        annotation(item, "inference-server-config"),
+        annotation(item, "inference-server-config").partition("-")[0],
         annotation(item, "launcher-config-hash"),
         bool(annotation(item, "requester")),
         is_live(item),
@@ -94,6 +97,7 @@ def _pod(item):
         annotation(item, "vllm-instance-signature"),
         frozenset(filter(None, annotation(item, "accelerators").split(","))),
         any(each["type"] == "DisruptionTarget" for each in item["status"].get("conditions", ())),
+        _option(item, "loading").partition(" ")[2],
     )
 
 

@@ -114,6 +114,7 @@ async def run_chaos(
         await tight_nodes.set_up()
         preloads = Preloads(cluster, Random(f"{seed} preloads"), report.operations)
         await preloads.set_up()
+        await stack.enter_async_context(background(preloads.free_stranded_launchers()))
         replicas = Replicas(cluster.plane.folder, proxies, report.violations)
         stack.callback(replicas.stop)
         await eventually(lambda: history.now["Pod"])
@@ -151,8 +152,9 @@ async def run_chaos(
         await tight_nodes.put_in_order()
         await preloads.put_in_order()
         report.violations += await _wait_for_calm(cluster, preloads, report)
-        report.violations += preloads.violations()
+        report.violations += tight_nodes.violations
         _judge(cluster, bound, report)
+        preloads.judge(bound, report)
         for line in replicas.logged_deletions(report.violations):
             say(line)
     return report
@@ -195,14 +197,16 @@ def _judge(cluster, bound, report):
     report.violations += [
         *judge.bound_deletions(history.changes, calls),
         *judge.bound_deletions(cluster.tight_history.changes, ()),
+        *judge.bound_deletions(cluster.preloaded_history.changes, ()),
         *judge.writes_without_the_lease(calls),
         *judge.slow_service(waits, cluster.spells, bound),
     ]
+    if not all(each.whole for each in (*cluster.histories, cluster.preloaded_history)):
+        report.violations.append("the watch history has a gap, so the run proves nothing")
     for each in cluster.histories:
         found, violations = judge_deletions(each.changes, cluster.removed_by_users, GRACES)
         reasons += found
         report.violations += [
-            *([] if each.whole else ["the watch history has a gap, so the run proves nothing"]),
             *judge.unwanted_creates(each.changes, cluster.late),
             *violations,
         ]
@@ -215,7 +219,6 @@ def _judge(cluster, bound, report):
         "launchers bound": len({pod.uid for pod in states if pod.bound}),
         "deletes stopped by a precondition": pods["delete", 409],
         "repeated creates stopped by their name": pods["create", 409],
-        "models preloaded": sum(len(each.api.created) for each in cluster.preloaded_binders),
         "changes of leader": len(list(groupby(holders))) - 1,
         "launchers labelled for steering": len({pod.uid for pod in states if pod.steering}),
         "launchers stripped by admission": len({pod.uid for pod in states if pod.stripped}),

@@ -21,6 +21,7 @@ BUDGET_GIB, TENANT_GIB = 17.6, 4
 SIZES = {"small": 2, "large": 8, "huge": 20}
 TOTALS = {"small": 4, "large": 2}
 """At the end of the run. They fit the budget wherever they are placed."""
+_DISRUPTION_BUDGET = "launcher-populator-bound-launchers"
 
 
 def sized(name, gibibytes, tag="1"):
@@ -39,6 +40,7 @@ class TightNodes:
     def __init__(self, cluster, random, tally):
         self._cluster, self._admin, self._history = cluster, cluster.tight, cluster.tight_history
         self._random, self._tally, self._numbers = random, tally, count()
+        self.violations = []
 
     async def set_up(self):
         for name in NODES:
@@ -101,9 +103,23 @@ class TightNodes:
         await self._admin.apply(sized(name, SIZES[name]))
 
     async def evict_a_bound_launcher(self):
+        """As a dry run, since a launcher has no protection until a leader has made the budget."""
+
+        async def protection(launcher):
+            budget = await self._admin.get("PodDisruptionBudget", _DISRUPTION_BUDGET)
+            pod = await self._admin.get("Pod", launcher)
+            requester = await self._admin.get("Pod", objects.label(pod, "dual") or "none")
+            versions = (each["metadata"]["resourceVersion"] for each in (budget, pod))
+            return objects.is_live(pod) and objects.is_live(requester) and [*versions]
+
         for pod in self._history.pods(lambda pod: pod.bound and pod.ready)[:1]:
-            with suppress(ApiError):
-                await evict(self._admin, pod.name)
+            before = await protection(pod.name)
+            try:
+                await evict(self._admin, pod.name, dryRun=["All"])
+            except ApiError:
+                return
+            if before and before == await protection(pod.name):
+                self.violations.append(f"the disruption budget let a drain evict {pod.name}")
 
 
 def unsettled(state):
