@@ -24,13 +24,18 @@ parser = argparse.ArgumentParser(
     epilog=f"Scenarios other than {STEADY} use only the first fleet, load and steering given.",
     formatter_class=argparse.ArgumentDefaultsHelpFormatter,
 )
-for flag, names, meaning in (
-    ("--fleets", FLEETS, "nodes, and how they hand out GPUs"),
-    ("--loads", LOADS, "arrivals and models"),
-    ("--steering", MODES, "whether requesters are steered, and models preloaded"),
-    ("--scenarios", SCENARIOS, "a steady fleet, or one that gets a new image"),
+for flag, names, default, meaning in (
+    ("--fleets", FLEETS, ["random", "dra"], "nodes, and how they hand out GPUs"),
+    ("--loads", LOADS, ["zipf"], "arrivals and models"),
+    (
+        "--steering",
+        MODES,
+        ["on", "auto", "declared"],
+        "whether requesters are steered, and models preloaded",
+    ),
+    ("--scenarios", SCENARIOS, [STEADY], "a steady fleet, or one that gets a new image"),
 ):
-    parser.add_argument(flag, nargs="+", choices=list(names), default=list(names), help=meaning)
+    parser.add_argument(flag, nargs="+", choices=list(names), default=default, help=meaning)
 parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="one run for each")
 parser.add_argument("--requesters", type=int, default=200, help="in each run")
 parser.add_argument("--parallel", type=int, default=2, help="the most runs side by side")

@@ -46,7 +46,7 @@ def plot(runs, path):
             continue
         across = [places.index((group[0]["load"], group[0]["fleet"])) + shift for group in own]
         shares = [[100 * _share([run], "hot") for run in group] for group in own]
-        name = f"Steering {steering}" if steering in ("off", "on") else f"Spares {steering}"
+        name = f"Steering {steering}" if steering in ("off", "on") else f"Spares: {steering}"
         bars = axes.bar(across, list(map(fmean, shares)), 0.22, color=colour, label=name)
         axes.bar_label(bars, fmt="%.0f", label_type="center", color="white", fontsize=8)
         axes.vlines(across, list(map(min, shares)), list(map(max, shares)), color="black")
@@ -86,6 +86,8 @@ def _starts(group):
         "Clashes": sum(len(run["clashes"]) for run in group),
         "Warm": f"{_share(group, 'warm'):.1%}",
         "Cold": f"{_share(group, 'cold'):.1%}",
+        "Failed": sum(run["paths"].get("failed", 0) for run in group),
+        "Out of memory": sum(run["launchers_lost"] for run in group),
         "Waited for a boot": f"{_per_start(group, lambda run: run['waited_for_boot']):.1%}",
         "Idle launchers": f"{fmean(run['idle_launchers'] for run in group):.1f}",
     }
@@ -125,6 +127,7 @@ def _rollout(group):
         "The same, by seed": by_seed(lambda run: run["waited_for_boot"]),
         "Cold": f"{_share(group, 'cold'):.1%}",
         "Hot": f"{_share(group, 'hot'):.1%}",
+        "Failed": sum(run["paths"].get("failed", 0) for run in group),
         "Edited at (s)": by_seed(lambda run: round(run["edited_at"])) if edited else "",
         "New launchers Ready then": by_seed(lambda run: run["ready_at_edit"]) if edited else "",
     }
@@ -166,6 +169,9 @@ def _legend(runs):
     ]
     lines += [
         "Hot, warm and cold are as FMA counts: cold only if its binder created the launcher.",
+        "A start failed if a load or a wake for it found its GPU too full. It is then not hot.",
+        "Out of memory counts the launchers that were killed at their limit, or evicted.",
+        "Nodes have 1.5 TiB, a sleeper takes 31 GiB, and `--gpu-memory-utilization` is 0.85.",
         "A start waited for a boot if its launcher was not Ready when the requester was scheduled.",
         f"Patches include refused ones. Those at rest are over {REST_SECONDS} s of each run.",
         "The control plane and the controller are real. The kubelet and FMA are simulated.",

@@ -15,7 +15,7 @@ from controller.sandbox import objects
 from controller.sandbox.admin import concurrently, connect
 from controller.sandbox.binder import Binder
 from controller.sandbox.kubelet import Kubelet
-from controller.sandbox.objects import annotation, is_live, is_ready, label
+from controller.sandbox.objects import annotation, is_live, is_ready, label, name_of
 from controller.sandbox.real_binder import RealBinder
 from tests.starts.cases import CONFIG, SIGNATURE_LAG, STEADY, Scene
 from tests.starts.loads import LIFE_SECONDS, LOADS
@@ -44,7 +44,9 @@ REST_SECONDS = 4
 _STARTS_METRIC = "fma_populator_starts_total"
 _NEW_IMAGE = "example.test/launcher:2"
 _SETTLE_SECONDS = 3
-_PATIENCE_SECONDS = 120
+# A load that was blocked is tried again within 5 s.
+_PRELOAD_RETRY_SECONDS = 6
+_PATIENCE_SECONDS = 180
 # A backlog feeds itself, so a run that falls this far behind is given up.
 _SERVICE_SECONDS = 30
 
@@ -54,9 +56,9 @@ class RunError(Exception):
 
 
 class Run:
-    def __init__(self, case, name, plane, requesters, program=None):
-        """`program` is FMA's own binder."""
-        self.case, self._name, self._plane = case, name, plane
+    def __init__(self, case, name, plane, hardware, requesters, program=None):
+        """`hardware` is what the plane's metrics API reads. `program` is FMA's own binder."""
+        self.case, self._name, self._plane, self._hardware = case, name, plane, hardware
         self._scene = Scene(case, name)
         self._arrivals = LOADS[case.load].arrivals(case.seed, requesters)
         self._audit = AuditLog(plane.api.audit_log)
@@ -64,6 +66,7 @@ class Run:
         self._lateness, self._delays, self._idle = [], [], []
         self._rollout, self._built = {}, {}
         self._program, self._visits = program, []
+        self._failed = set()
         self.starts = []
 
     async def prepare(self, stack):
@@ -72,9 +75,11 @@ class Run:
         admin = self._admin = await enter(connect(api.kubeconfig(), self._name))
         gpus = Random(f"{self.case.seed} GPUs")
         self._kubelet = Kubelet(admin, requester_seconds=0, random_gpus=gpus)
+        self._kubelet.hardware = self._hardware
+        scene.limit(self._hardware)
         binding = await enter(connect(api.kubeconfig("binder"), self._name))
         shared = {"signature_lag": SIGNATURE_LAG, "on_start": self._on_start}
-        shared["hardware"] = self._kubelet.hardware
+        shared["hardware"] = self._hardware
         if self._program:
             self._binder = RealBinder(binding, self._program, api.kubeconfig("binder"), **shared)
         else:
@@ -101,16 +106,20 @@ class Run:
             "the pool was not Ready",
             lambda: sum(map(is_ready, self._launchers())) >= scene.fleet.launchers,
         )
-        await anyio.sleep(_SETTLE_SECONDS)
-        # A fleet may have no room for all that is declared, so it is enough that preloads cease.
-        while self.case.steering == "declared" and (before := await self._preload_figures()):
-            await anyio.sleep(4 * _SETTLE_SECONDS)
-            if before == await self._preload_figures():
-                break
+        # A fleet may have no room for every spare, so it is enough that preloads cease.
+        await self._come_to_rest(_PRELOAD_RETRY_SECONDS if self.case.preloads else _SETTLE_SECONDS)
 
-    async def _preload_figures(self):
-        names = ("preloads_total", "preload_gpu_seconds_total")
-        return [await self._controller.metric(f"fma_populator_{each}") or 0 for each in names]
+    async def _come_to_rest(self, seconds):
+        """Waits until every Pod has been an idle, Ready launcher for so long."""
+        busy_at = time.monotonic()
+
+        def has_rested():
+            nonlocal busy_at
+            if not all(map(_is_usable, self._binder.pods.values())):
+                busy_at = time.monotonic()
+            return time.monotonic() - busy_at >= seconds
+
+        await self._until("the launchers did not come to rest", has_rested)
 
     def simulated(self):
         return self._scene.simulated(self._visits) if self.case.scenario == STEADY else None
@@ -129,17 +138,14 @@ class Run:
             except* (TimeoutError, ApiError) as errors:
                 cause = str(errors.exceptions[0]) or "a requester was not served in time"
                 raise self._failure(f"{cause}; if the machine is busy, lower --parallel") from None
-        await self._until(
-            "the launchers did not come to rest",
-            lambda: all(is_ready(pod) and _is_idle(pod) for pod in self._launchers()),
-        )
-        await anyio.sleep(_SETTLE_SECONDS)
+        await self._come_to_rest(_SETTLE_SECONDS)
         after = self._patches()
         await anyio.sleep(REST_SECONDS)
         return {
             **self.case._asdict(),
             "starts": len(self.starts),
-            "paths": dict(Counter(start.path for start in self.starts)),
+            "paths": dict(Counter(map(self._path_of, self.starts))),
+            "launchers_lost": len(self._failures("OOMKilled", "Evicted")),
             "waited_for_boot": sum(start.waited_for_boot for start in self.starts),
             "causes": await self._causes(),
             "idle_launchers": fmean(self._idle),
@@ -153,15 +159,40 @@ class Run:
         }
 
     async def _visit(self, name, model, due):
-        self._due[name], self._served[name] = due, asyncio.Event()
         await _sleep_until(due)
-        await self._admin.create(self._scene.requester(name, model))
+        pod = await self._request(name, model, due)
         self._lateness.append((created := time.monotonic()) - due)
         with anyio.fail_after(3 * self.case.boot_seconds + _SERVICE_SECONDS):
-            await self._served[name].wait()
+            while not await self._is_served(pod):
+                # The binder deletes a requester whose load has failed. A Deployment makes another.
+                self._failed.add(name := f"{name}-again")
+                pod = await self._request(name, model, due)
         await anyio.sleep(LIFE_SECONDS)
         await self._admin.delete("Pod", name, gracePeriodSeconds=0)
         self._visits.append((created, model, time.monotonic() - created))
+
+    async def _request(self, name, model, due):
+        self._due[name], self._served[name] = due, asyncio.Event()
+        return await self._admin.create(self._scene.requester(name, model))
+
+    async def _is_served(self, requester):
+        """Waits until the requester is served, or has been deleted."""
+        while True:
+            with anyio.move_on_after(1):
+                return await self._served[name_of(requester)].wait()
+            try:
+                await self._admin.get("Pod", name_of(requester))
+            except ApiError as error:
+                if error.status != 404:
+                    raise
+                return False
+
+    def _failures(self, *kinds):
+        failures, nodes = self._hardware.failures, self._scene.node_names
+        return [each for each in failures if each.kind in kinds and each.node in nodes]
+
+    def _path_of(self, start):
+        return "failed" if start.requester in self._failed else start.path
 
     def _launcher_for(self, config, node):
         key = (config["metadata"]["generation"], node)
@@ -171,6 +202,10 @@ class Run:
 
     def _on_start(self, start):
         self.starts.append(start)
+        for failure in (each for each in self._failures("wake") if each.launcher == start.launcher):
+            # The binder has retried the wake. The record would not list the same failure again.
+            self._hardware.failures.remove(failure)
+            self._failed.add(start.requester)
         self._served[start.requester].set()
         # After an edit, requesters queue for GPUs behind those that wait for a boot.
         if not start.waited_for_boot and "edited_at" not in self._rollout:
@@ -243,6 +278,10 @@ class Run:
 
 def _is_idle(launcher):
     return not annotation(launcher, "requester")
+
+
+def _is_usable(pod):
+    return annotation(pod, "launcher-config-hash") and is_ready(pod) and _is_idle(pod)
 
 
 def _is_new(launcher):

@@ -9,6 +9,8 @@ from itertools import cycle
 
 from controller.sandbox.admin import connect, our_crds, read_manifests
 from controller.sandbox.control_plane import control_plane
+from controller.sandbox.hardware import Hardware
+from controller.sandbox.metrics_api import MetricsApi
 from tests.starts.run import AUDIT_POLICY, Run, RunError
 from tests.support.waiting import background
 
@@ -33,8 +35,8 @@ async def run_wave(cases, requesters, say, program=None):
         clusters = max(sum(case.steers_devices for case in cases), 1)
         planes = [await _start_plane(stack) for _ in range(clusters)]
         runs = [
-            Run(case, f"run-{number}", plane, requesters, program)
-            for number, (case, plane) in enumerate(zip(cases, cycle(planes)))
+            Run(case, f"run-{number}", plane, hardware, requesters, program)
+            for number, (case, (plane, hardware)) in enumerate(zip(cases, cycle(planes)))
         ]
         say(f"filling {len(runs)} pools")
         # No load starts before every pool is full, since filling takes the whole machine.
@@ -48,10 +50,13 @@ async def run_wave(cases, requesters, say, program=None):
 
 
 async def _start_plane(stack):
+    """Returns a control plane, and the hardware that its metrics API reports on."""
     plane = await stack.enter_async_context(control_plane(audit_policy=AUDIT_POLICY))
-    async with connect(plane.api.kubeconfig()) as admin:
-        await admin.install_crds(read_manifests(our_crds()))
-    return plane
+    admin = await stack.enter_async_context(connect(plane.api.kubeconfig(), "kube-system"))
+    await admin.install_crds(read_manifests(our_crds()))
+    metrics = MetricsApi(hardware := Hardware(), resolution=1)
+    await stack.enter_async_context(metrics.serving(plane, admin))
+    return plane, hardware
 
 
 async def _show_progress(runs, requesters, say):
