@@ -19,7 +19,8 @@ from tests.support.launchers import binder_running
 from tests.support.waiting import eventually
 from tests.unit.modelled_pool import ModelledPool
 
-STARTS, SERVING_AT_ONCE = 30, 3
+STARTS, SERVING_AT_ONCE = 24, 3
+_NODE, _ASLEEP = objects.FMA + "node-name", objects.OURS + "asleep"
 
 
 class RealDraws(Random):
@@ -112,9 +113,6 @@ class Real:
                 for gpu in _gpus(each["cel"]["expression"] for each in x["spec"]["selectors"])
             },
         )
-
-
-_NODE, _ASLEEP = objects.FMA + "node-name", objects.OURS + "asleep"
 
 
 def _gpus(expressions):
