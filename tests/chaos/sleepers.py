@@ -197,13 +197,15 @@ def _was_wanted(pod, views, contents):
 def _reason(pod, views, contents):
     if pod.hidden:
         return "its load ended"
-    staying = _live(views[-1][1])
+    # A launcher that the kubelet has evicted may still look live to the sender.
+    staying = {each.name for each in views[-1][1] if not each.deleted}
     for _, pods in reversed(views):
         seen = next((each for each in pods if each.name == pod.name), None)
         if seen is None or seen.bound:
             continue
-        # Deletions are judged together: a launcher that went since then has made room already.
-        launchers = {x: _instances(x, contents) for x in pods if x.config and x.name in staying}
+        # Deletions are judged together: a launcher deleted since then has made room already.
+        kept = (each for each in pods if each.config and each.live and each.name in staying)
+        launchers = {each: _instances(each, contents) for each in kept}
         if limits := _limits_passed_by(seen, launchers):
             return "trimmed for memory" if "memory" in limits[0] else "trimmed for its GPU"
         if launchers[seen] and all(each.state == "stopped" for each in launchers[seen]):

@@ -124,6 +124,11 @@ POOLS = {
     "a crowded GPU": (sleepers("ggg"), [(100, "s0")], [FOR_GPU]),
     "another GPU's sleeper": (sleepers("hggg"), [(100, "s0")], ["needless"]),
     "one trim too many": (sleepers("ggg"), [(100, "s0"), (101, "s1")], [FOR_GPU, "needless"]),
+    "an eviction within the lag": (
+        sleepers("ggg"),
+        [(99, sleepers("g")[0]._replace(live=False)), (100, "s1")],
+        [FOR_GPU],
+    ),
     "a full node": (sleepers("ggh", SMALL), [(100, "s0")], ["needless"]),
     "a load on a full node": (
         [*sleepers("ggh", SMALL), hidden("a", node=SMALL)],
