@@ -10,6 +10,7 @@ from controller.engine.reconcilers import launchers, preloaders, statuses
 from controller.engine.reconcilers.device_classes import DeviceClasses
 from controller.reporting import readiness
 from controller.reporting.starts import Starts
+from controller.runtime.telemetry.families import Families
 from controller.simulation import agenda
 from controller.state import saved
 from controller.state.cluster import Cluster
@@ -78,7 +79,8 @@ def losers(pool):
 
 
 def halted(pool):
-    return {each.stage for each in pool.cluster.halts}
+    (family,) = (x for x in Families(False).process(pool.cluster, True) if x.name.endswith("halts"))
+    return {each.labels["stage"] for each in family.samples if each.value}
 
 
 def is_in_status(pool, config="c"):

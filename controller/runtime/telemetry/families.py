@@ -32,6 +32,7 @@ from controller.reporting.rollouts import NODE_STATES, rollout_of, staging_of
 from controller.reporting.starts import CAUSES, MOST_MODELS, WAIT_BUCKETS, Path, Starts
 from controller.runtime.telemetry.logs import dropped_lines
 from controller.state.cluster import Cluster
+from controller.state.halts import Stage
 from controller.state.suspects import suspicions
 
 _POOL_GAUGES = {
@@ -70,6 +71,14 @@ class Families:
         yield CounterMetricFamily(
             "fma_populator_log_lines_dropped", "Log lines that nothing read.", value=dropped_lines()
         )
+        errors = CounterMetricFamily(
+            "fma_populator_internal_errors", "Errors in our own code.", labels=["stage"]
+        )
+        halted = _gauge("halts", "Pieces of work that such an error has halted.", ["stage"])
+        for stage in Stage:
+            errors.add_metric([stage.value], fleet.halts.errors[stage])
+            halted.add_metric([stage.value], sum(each.stage is stage for each in fleet.halts))
+        yield from (errors, halted)
 
     def watches(self, informers: Iterable[Informer[Any]], now: float) -> Iterator[Metric]:
         labels = self._labels("namespace", "resource")
