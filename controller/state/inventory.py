@@ -114,8 +114,10 @@ class Inventory:
         """Returns the models that sleep in a live launcher, for people."""
         if launcher.models is not Models.SOME or not launcher.live:
             return ()
-        sleepers = self.sleepers(launcher)
-        return ("unknown models",) if sleepers is None else tuple(x.model for x in sleepers)
+        if (sleepers := self.sleepers(launcher)) is None:
+            # A hidden launcher holds only its load, of which no preloader has reported success.
+            return () if launcher.preloader else ("unknown models",)
+        return tuple(each.model for each in sleepers)
 
     def holders(self, namespace: str, digest: str) -> Collection[str]:
         """Returns the UIDs of the launchers that run this model."""
