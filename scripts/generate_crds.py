@@ -8,6 +8,7 @@ from controller.launcher.layout import LIST, MAP, POINTER, structs
 from controller.launcher.stored import DEFAULTS, PRUNED
 from controller.model.fields import Json
 from controller.model.names import API_VERSION
+from controller.model.preloads import LAUNCHER_PORT
 from controller.reporting.rollouts import NODE_STATES
 
 FOLDER = Path(__file__).parents[1] / "manifests/crds"
@@ -66,6 +67,10 @@ def go(go_type: str, description: str = "", **rules: object) -> Json:
 def record(description: str, *required: str, **properties: Json) -> Json:
     schema: Json = {"description": description, "type": "object", "properties": properties}
     return schema | ({"required": list(required)} if required else {})
+
+
+def rule(expression: str, message: str) -> Json:
+    return {"x-kubernetes-validations": [{"rule": expression, "message": message}]}
 
 
 def status(*, counted: bool, rolls_out: bool) -> Json:
@@ -132,7 +137,13 @@ CONFIG = record(
     "What a launcher looks like.",
     "maxInstances",
     maxInstances=go("int32", "The most model instances that one launcher holds.", minimum=1),
-    inferencePorts=go("[]int32", "The ports for its models. Read by FMA v0.7.1 and later."),
+    inferencePorts=go(
+        "[]int32",
+        "The ports for its models. FMA v0.8.0 and later take them from here.",
+        items=go("int32", minimum=1, maximum=65535),
+    )
+    | {"x-kubernetes-list-type": "set"}
+    | rule(f"!({LAUNCHER_PORT} in self)", f"port {LAUNCHER_PORT} is the launcher's own"),
     podTemplate=record(
         "Any edit here replaces the idle launchers.",
         metadata=record(
@@ -142,6 +153,9 @@ CONFIG = record(
         ),
         spec=go("PodSpec", "A Pod spec with a container named inference-server."),
     ),
+) | rule(
+    "!has(self.inferencePorts) || size(self.inferencePorts) >= self.maxInstances",
+    "inferencePorts must have at least maxInstances ports",
 )
 SERVER_CONFIG = record(
     "A model server, and the kind of launcher that runs it.",

@@ -5,6 +5,7 @@ from typing import Any
 
 from controller.cli import flags
 from controller.cli.flags import Flag, duration, whole
+from controller.launcher.versions import AUTO, VERSIONS
 from controller.state.options import Options
 
 CONNECTION = (
@@ -32,6 +33,12 @@ TEMPLATES = (
         flags.NAME,
         "The scheduler that runs gangs.",
         Options.kai_scheduler_name,
+    ),
+    Flag(
+        "fma-version",
+        flags.choice(AUTO, *VERSIONS),
+        "Whose hashes to use until FMA's binder shows its own. For FMA v0.7, give v0.6.",
+        Options.fma_version,
     ),
 )
 DECISIONS = (

@@ -6,6 +6,8 @@ It is synchronous and has no clock, so no other task can see it half way through
 import sys
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
 from controller.engine.changes import (
     AssumedDryRun,
     Availability,
@@ -102,6 +104,8 @@ class Engine:
     def record(self, outcome: Outcome, now: float) -> None:
         """Takes in the outcome of a write of the current term."""
         assert self.term
+        if isinstance(outcome.pod, Launcher):
+            outcome = structs.replace(outcome, pod=self.cluster.fma.identified(outcome.pod))
         self.term.record(outcome, now)
 
     def next_wake(self) -> float | None:
@@ -111,6 +115,10 @@ class Engine:
 
     def _apply_change(self, old: Record | None, new: Record | None, now: float) -> None:
         cluster, term = self.cluster, self.term
+        if isinstance(old, Launcher):
+            old = cluster.occupancy.launcher(old.key, old.uid) or old
+        if isinstance(new, Launcher):
+            new = cluster.fma.identified(new)
         judged = cluster.pods.judge_node(old, new, now)
         both = old and new and type(old) is not type(new)
         for before, after in ((old, None), (None, new)) if both else ((old, new),):

@@ -15,9 +15,8 @@ SCALE_DOWN = {
 def with_additions(pod: Json, *, controlled: bool, allows_scale_down: bool) -> Json:
     """`controlled` marks the owner as the Pod's controller, which a plain drain requires."""
     metadata = dict(pod["metadata"])
-    if controlled:
-        owners = metadata["ownerReferences"]
-        metadata["ownerReferences"] = [owner | {"controller": True} for owner in owners]
+    owners = metadata["ownerReferences"]
+    metadata["ownerReferences"] = [owner | {"controller": controlled} for owner in owners]
     if allows_scale_down:
         metadata["annotations"] = metadata["annotations"] | SCALE_DOWN
     return pod | {"metadata": metadata}

@@ -3,10 +3,12 @@
 import base64
 import hashlib
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 from controller.launcher import go_json
+from controller.launcher.versions import VERSIONS, FmaVersion
 from controller.model import names
 from controller.model.configs import Config
 from controller.model.fields import Json, as_map
@@ -14,9 +16,23 @@ from controller.model.fields import Json, as_map
 _API_ACCESS_VOLUME = re.compile(r"kube-api-access-[a-z0-9]+")
 _TEMPLATE = "spec.podTemplate"
 
+Hashes = Mapping[str, str]
+"""A template's hash for each FMA version, by the version's name."""
+
 
 def template_hash(pod: Json) -> str:
     return _digest(hashed_bytes(pod))
+
+
+def template_hashes(pod: Json) -> Hashes:
+    return {name: template_hash(as_owned_in(each, pod)) for name, each in VERSIONS.items()}
+
+
+def as_owned_in(version: FmaVersion, pod: Json) -> Json:
+    """Returns the Pod with the owner reference that this version's binder gives it."""
+    flag = {"controller": version.controlling_owner}
+    owners = [owner | flag for owner in pod["metadata"]["ownerReferences"]]
+    return pod | {"metadata": pod["metadata"] | {"ownerReferences": owners}}
 
 
 @lru_cache(maxsize=1024)

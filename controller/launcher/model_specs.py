@@ -15,25 +15,31 @@ _MOST_BYTES = 16 * 1024
 class _Server(Struct, omit_defaults=True):
     """The fields that FMA v0.6 knows. A binder that hashes more shows it at its first bind."""
 
-    port: int
+    port: int = 0
     options: str = ""
     env_vars: dict[str, str] = {}
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
 
 
-def model_spec(model: ServerConfig) -> ModelSpec | None:
-    """Returns None if it has no port, or is too large to go into a preloader's job."""
-    if len(encoded := msgspec.json.encode(model.server)) > _MOST_BYTES:
+def model_spec(model: ServerConfig, pool: tuple[int, ...] = ()) -> ModelSpec | None:
+    """Returns the model on its own port, or on the pool's first if the pool lacks that one.
+
+    Returns None if that leaves it no port, or it is too large to go into a preloader's job.
+    """
+    port = pool[0] if pool and model.port not in pool else model.port
+    if not port or len(encoded := msgspec.json.encode(model.server)) > _MOST_BYTES:
         return None
-    return _model_spec(model.name, model.digest, model.options, encoded)
+    return _model_spec(model.name, model.digest, model.options_on(port), port, encoded)
 
 
 @lru_cache(maxsize=256)
-def _model_spec(name: str, digest: str, options: str, encoded: bytes) -> ModelSpec | None:
+def _model_spec(
+    name: str, digest: str, options: str, port: int, encoded: bytes
+) -> ModelSpec | None:
     try:
         server = msgspec.json.decode(encoded, type=_Server)
     except msgspec.ValidationError:
         return None
     text = go_yaml.encode(msgspec.to_builtins(server))
-    return ModelSpec(name, digest, text, options, server.port, server.env_vars)
+    return ModelSpec(name, digest, text, options, port, server.env_vars)

@@ -11,6 +11,7 @@ from controller.launcher import hashing, kai
 from controller.launcher.claims import release_claims
 from controller.launcher.fixed_parts import add_fixed_parts
 from controller.launcher.stored import unknown_fields
+from controller.launcher.versions import V0_6, FmaVersion
 from controller.model import names
 from controller.model.accelerators import Accelerators
 from controller.model.configs import Config
@@ -26,10 +27,12 @@ _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 class Template(Struct, frozen=True):
     hash: str
+    """As FMA v0.6 computes it. It identifies the template, whichever version runs."""
     pod: Json
     """Shared by every Pod built from it, so it is never changed."""
     gang: kai.Gang | None = None
     warnings: tuple[str, ...] = ()
+    hashes: hashing.Hashes = {}
 
     @property
     def config(self) -> str:
@@ -43,7 +46,8 @@ def build_template(
     if config.error:
         raise InvalidError(config.error)
     pod = hashing.canonical_pod(config)
-    digest = hashing.template_hash(pod)
+    hashes = hashing.template_hashes(pod)
+    digest = hashes[V0_6.name]
 
     # The hash is taken. Nothing below can alter it.
     spec = pod["spec"]
@@ -62,7 +66,7 @@ def build_template(
         for path in unknown_fields(config.pod_template["spec"], "spec.podTemplate.spec")
     )
     gang = kai.gang_of(config, pod, kai_scheduler)
-    return Template(digest, hashing.encode_pod(pod), gang, warnings)
+    return Template(digest, hashing.encode_pod(pod), gang, warnings, hashes)
 
 
 def with_gpu_limit(template: Template) -> Template:
@@ -84,13 +88,17 @@ def with_gpu_limit(template: Template) -> Template:
     return msgspec.structs.replace(template, pod=pod, warnings=(*template.warnings, warning))
 
 
-def launcher_pod(template: Template, node: str, hostname: str | None, name: str = "") -> Json:
+def launcher_pod(
+    template: Template, node: str, hostname: str | None, name: str = "", version: FmaVersion = V0_6
+) -> Json:
     """`hostname` is the node's hostname label, if it has one."""
-    metadata, spec = dict(template.pod["metadata"]), dict(template.pod["spec"])
+    metadata = hashing.as_owned_in(version, template.pod)["metadata"]
+    spec = dict(template.pod["spec"])
     label = names.node_label(node)
     metadata["labels"] = metadata["labels"] | {names.NODE_NAME: label}
     notes = metadata["annotations"] = dict(metadata["annotations"])
-    notes[names.CONFIG_HASH] = hashing.config_hash(template.hash, node)
+    digest = notes[names.TEMPLATE_HASH] = template.hashes[version.name]
+    notes[names.CONFIG_HASH] = hashing.config_hash(digest, node)
     if label != node:
         notes[names.FULL_NODE_NAME] = node
     if template.gang:

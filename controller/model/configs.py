@@ -8,7 +8,8 @@ from msgspec import Struct
 from controller.model import annotations as syntax
 from controller.model import names
 from controller.model.annotations import Amount, OptionReader, Syntax, unknown_options
-from controller.model.fields import InvalidError, Json, as_map
+from controller.model.fields import InvalidError, Json, as_list, as_map, invalid
+from controller.model.preloads import LAUNCHER_PORT
 from controller.model.wire import ANYTHING, Encoded, Metadata, decode_as, split_custom
 
 
@@ -51,6 +52,8 @@ class Config(Struct, frozen=True):
     error: str = ""
     options: ConfigOptions = NO_OPTIONS
     max_instances: int = 1
+    ports: tuple[int, ...] = ()
+    """Its `inferencePorts`: the pool from which a binder of v0.8 takes its models' ports."""
 
 
 def decode_config(encoded: Encoded) -> Config:
@@ -62,7 +65,28 @@ def decode_config(encoded: Encoded) -> Config:
         return Config(meta, status, error=str(error), options=options)
     most = given.get("maxInstances")
     instances = max(most, 1) if isinstance(most, int) else 1
-    return Config(meta, status, given.get("podTemplate"), "", options, instances)
+    pool = given.get("inferencePorts")
+    ports = tuple(filter(_is_model_port, pool)) if isinstance(pool, list) else ()
+    return Config(meta, status, given.get("podTemplate"), "", options, instances, ports)
+
+
+def check_port_pool(spec: Json) -> None:
+    """Raises InvalidError for `inferencePorts` that the CRD would refuse."""
+    path, pool, most = "spec.inferencePorts", spec.get("inferencePorts"), spec.get("maxInstances")
+    if pool is None:
+        return
+    for port in as_list(pool, path):
+        if not _is_model_port(port):
+            problem = f"is not a port from 1 to 65535 other than the launcher's {LAUNCHER_PORT}"
+            raise invalid(path, port, problem)
+    if len(set(pool)) < len(pool):
+        raise invalid(path, pool, "has a port twice")
+    if len(pool) < (most or 1):
+        raise invalid(path, pool, "has fewer ports than spec.maxInstances")
+
+
+def _is_model_port(port: object) -> bool:
+    return type(port) is int and 1 <= port <= 65535 and port != LAUNCHER_PORT
 
 
 def _options(annotations: Mapping[str, str]) -> ConfigOptions:

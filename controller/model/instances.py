@@ -23,6 +23,12 @@ class Binding(Struct, frozen=True, gc=False):
     gpus: tuple[str, ...]
     options: str
 
+    @property
+    def port(self) -> int:
+        """The port with which the binder ends the options, or 0 if they are garbled."""
+        port = self.options.rpartition(" ")[2]
+        return int(port) if port.isdecimal() and len(port) <= 5 else 0
+
 
 class Instance(Struct, frozen=True, gc=False, array_like=True):
     id: _Id

@@ -93,6 +93,8 @@ class Launcher(Struct, frozen=True, gc=False):
     """Its last restart came of passing its memory limit."""
     is_elsewhere: bool = False
     """It runs on another node than its label says."""
+    fma_version: str = "v0.6"
+    """Whose hashes the Pod has. The engine sets it as it translates another version's to v0.6's."""
 
     @property
     def key(self) -> Key:

@@ -1,7 +1,7 @@
 """InferenceServerConfigs, which we also call models."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import msgspec
 from msgspec import Struct
@@ -10,6 +10,7 @@ from controller.model import annotations as syntax
 from controller.model import names
 from controller.model.annotations import OptionReader, Syntax, unknown_options
 from controller.model.fields import Json, as_map, as_text
+from controller.model.instances import Binding
 from controller.model.label_selector import Expression, parse_label_selector
 from controller.model.names import Ref
 from controller.model.schedules import Schedule, read_schedule
@@ -53,7 +54,7 @@ class ServerConfig(Struct, frozen=True):
     digest: str = ""
     """Of `modelServerConfig`. Server configs that agree on it can use each other's sleepers."""
     options: str = ""
-    """The vLLM options that the binder gives its instances."""
+    """The vLLM options that the binder gives its instances, if they are on its own port."""
     uid: str = ""
     server: Json = {}
     """Its `modelServerConfig`, without empty fields."""
@@ -76,6 +77,16 @@ class ServerConfig(Struct, frozen=True):
     def port(self) -> int:
         port = self.server.get("port")
         return port if isinstance(port, int) else 0
+
+    def options_on(self, port: int) -> str:
+        """Returns the options of an instance on this port."""
+        return f"{self.options.rpartition(' ')[0]} {port}"
+
+    def is_served_by(self, binding: Binding, pool: Container[int]) -> bool:
+        """Whether the instance has this model's options. They may have been edited since."""
+        is_pooled = binding.port in pool or not self.port
+        options = self.options_on(binding.port) if is_pooled else self.options
+        return options.split() == binding.options.split()
 
 
 def decode_server_config(encoded: Encoded) -> ServerConfig:

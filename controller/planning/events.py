@@ -51,6 +51,15 @@ def hold_event(config: Config, key: Key, reason: Reason, template_hash: str) -> 
     )
 
 
+def switch_event(config: Config, launcher: Launcher) -> EventRecord:
+    text = (
+        f"launcher {launcher.name} has the hashes of FMA {launcher.fma_version}, so the namespace "
+        "follows that version; its idle launchers are patched, and keep their models"
+    )
+    identity = f"{launcher.uid}/{launcher.fma_version}"
+    return EventRecord(config, "FmaVersionChanged", text, warning=False, identity=identity)
+
+
 def events_for(config: Config, snapshot: Snapshot, plan: Plan) -> Iterator[EventRecord]:
     """Returns the Events that a key's plan calls for."""
     for reason in plan.reasons:

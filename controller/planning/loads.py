@@ -8,7 +8,6 @@ from enum import Enum, auto
 
 from controller.allocation.preloading.placement import SIGNATURE_SECONDS
 from controller.allocation.reasons import DeleteReason, ReasonCode
-from controller.launcher.hashing import config_hash
 from controller.model import names
 from controller.model.fields import Json
 from controller.model.pods import LOADING_FORMAT, Launcher
@@ -46,8 +45,8 @@ def follow_loads(builder: PlanBuilder) -> dict[str, Json]:
         if step is Step.DELETE:
             builder.delete(launcher, DeleteReason.LOAD_ENDED)
         elif step is Step.REVEAL:
-            visible = config_hash(launcher.template_hash, launcher.node)
-            annotations[launcher.uid] = {names.CONFIG_HASH: visible, names.LOADING: None}
+            hashes = builder.snapshot.hashes[launcher.uid]
+            annotations[launcher.uid] = hashes | {names.LOADING: None}
         elif step is Step.HIDE and pod:
             hidden = LOADING_FORMAT + pod.name
             annotations[launcher.uid] = {names.CONFIG_HASH: None, names.LOADING: hidden}

@@ -1,4 +1,4 @@
-"""Keeps a launcher's metadata true: steering labels, the inventory, and marks for node tools."""
+"""Keeps a launcher's metadata true: hashes, steering labels, inventory, marks for node tools."""
 
 from collections.abc import Mapping
 
@@ -37,8 +37,10 @@ def patch_launchers(
             annotations |= visibility[launcher.uid]
         elif launcher in builder.loading:
             annotations = {}  # The inventory comes with the patch that reveals it.
+        elif launcher.idle:
+            annotations |= builder.snapshot.hashes.get(launcher.uid, {})
         is_steered = builder.snapshot.steering is not None
-        steers = launcher.uid in visibility or (is_steered and bool(labels or annotations))
+        steers = names.CONFIG_HASH in annotations or (is_steered and bool(labels or annotations))
         metadata: Json = {
             "labels": labels,
             "annotations": annotations | (_scale_down(launcher, builder) if is_usable else {}),

@@ -7,6 +7,7 @@ from msgspec import Struct
 from controller.allocation.key_view import KeyState
 from controller.allocation.preloading.staging import NOTHING_TO_LOAD, StagedLoads
 from controller.allocation.targets import NO_TARGET, Target
+from controller.model.fields import Json
 from controller.model.instances import Instance
 from controller.model.pod_groups import PodGroup
 from controller.model.pods import Launcher
@@ -71,3 +72,6 @@ class Snapshot(KeyState, frozen=True):
     replaced_elsewhere: int = 0
     """Replacements that other nodes have, or have made room for. Counted only for a refusal."""
     staging: Staging | None = None
+    hashes: Mapping[str, Json] = {}
+    """By UID, the annotations that the binder would look for on a launcher that is hidden, or
+    that has another FMA version's."""

@@ -84,9 +84,10 @@ def hash_mismatch(cluster: Cluster, config: Ref) -> str:
 def fit_findings(cluster: Cluster, ref: Ref, models: list[ServerConfig]) -> Iterator[Finding]:
     """`models` are those of the config."""
     most, template = cluster.configs[ref].max_instances, cluster.revisions[ref].template
-    by_port: dict[int, list[ServerConfig]] = defaultdict(list)
+    by_port: dict[int | str, list[ServerConfig]] = defaultdict(list)
     for model in sorted(models, key=lambda each: each.name):
-        by_port[model.port].append(model)
+        # Under a pool, each model gets a port of its own.
+        by_port[model.digest if cluster.configs[ref].ports else model.port].append(model)
     for port, sharing in by_port.items():
         if port and most > 1 and len({each.digest for each in sharing}) > 1:
             yield Finding(

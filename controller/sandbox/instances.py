@@ -49,11 +49,11 @@ def instance_id(server_config: Json, gpus: Sequence[str], salt: str = "") -> str
 
 
 def instance_notes(
-    server_config: Json, gpus: Sequence[str], pool_port: int = 0, salt: str = ""
+    server_config: Json, gpus: Sequence[str], pooled_port: int = 0, salt: str = ""
 ) -> dict[str, str]:
     """The annotations that describe a bound launcher's instance, without FMA's prefix."""
     given = server_config["spec"]["modelServerConfig"]
-    port = str(pool_port or given["port"])
+    port = str(pooled_port or given["port"])
     config = {
         "options": f"{given.get('options', '')} --port {port}",
         "gpu_uuids": list(gpus),
@@ -86,6 +86,14 @@ def choose(
     if roomy := next((choice for choice in choices if not choice.victims), None):
         return roomy
     return min(choices, key=lambda c: (-len(c.victims), min(map(_age, c.victims))), default=None)
+
+
+def pool_port(pool: Sequence[int], held: list[Instance], wanted: Instance) -> int:
+    """Returns the port of the wanted sleeper, or else the pool's first free one. 0 with no pool."""
+    if not pool:
+        return 0
+    ports = {each.id: each.port for each in held}
+    return ports.get(wanted.id) or next((x for x in pool if x not in ports.values()), pool[0])
 
 
 def _victims(held: Sequence[Instance], wanted: Instance, most: int) -> tuple[Instance, ...]:

@@ -157,6 +157,8 @@ def _patched(launcher: Launcher, metadata: Json) -> Json:
         match name:
             case names.INVENTORY:
                 fields["inventory"] = decode_saved(text) if text else None
+            case names.TEMPLATE_HASH:
+                fields["template_hash"] = text
             case names.CONFIG_HASH:
                 fields["config_hash"] = text or ""
             case names.LOADING:

@@ -12,6 +12,7 @@ from controller.engine.changes import Record
 from controller.launcher.hashing import config_hash
 from controller.launcher.model_specs import model_spec
 from controller.launcher.template import Template, build_template, launcher_pod
+from controller.launcher.versions import version_named
 from controller.model.charges import Charge
 from controller.model.configs import Config
 from controller.model.fields import InvalidError
@@ -21,7 +22,7 @@ from controller.model.placements import Placement
 from controller.model.requesters import InactiveRequester, Requester
 from controller.model.server_configs import ServerConfig
 from controller.reporting.starts import Path
-from controller.sandbox.instances import Instance, choose
+from controller.sandbox.instances import Instance, choose, pool_port
 from controller.simulation.launchers import LauncherPod, LauncherPods
 from controller.simulation.loads import Arrival
 from controller.simulation.scenario import Scenario, Traits
@@ -58,12 +59,13 @@ class Requesters:
     ) -> None:
         self.visits: dict[str, Visit] = {}  # by the UID of their latest requester
         self.unserved = self.misses = 0
+        self.fma_version = version_named(scenario.options.fma_version)
         self._store, self._agenda = store, store.agenda
         self._launchers, self._scheduler, self._scenario = launchers, scheduler, scenario
         self._random = Random(f"{scenario.seed} binder")
         self._pending: dict[Placement, deque[Visit]] = {}
         self._on_node: dict[str, list[Visit]] = {}
-        self._templates: dict[Ref, tuple[Template, int]] = {}  # each with its maxInstances
+        self._templates: dict[Ref, tuple[Template, Config]] = {}
         launchers.on_change = self._look_at
         store.watchers.append(self._watch)
 
@@ -148,7 +150,7 @@ class Requesters:
         if isinstance(new, Config):
             with suppress(InvalidError):
                 template = build_template(new, self._scenario.options.accelerators)
-                self._templates[new.meta.ref] = template, new.max_instances
+                self._templates[new.meta.ref] = template, new
         if isinstance(new, ServerConfig) and isinstance(old, ServerConfig):
             self._drop_outdated(old, new)
         if isinstance(new, Config | ServerConfig):
@@ -175,10 +177,12 @@ class Requesters:
     def _bind(self, visit: Visit) -> None:
         requester, launchers = visit.pod, self._launchers
         model = self._store.get(ServerConfig, *requester.model)
-        if not (model and (spec := model_spec(model)) and model.config_ref in self._templates):
+        if not (model and model.config_ref in self._templates):
             return
-        template, max_instances = self._templates[model.config_ref]
-        current = requester.namespace, config_hash(template.hash, requester.node)
+        (template, config), version = self._templates[model.config_ref], self.fma_version
+        if (spec := model_spec(model, config.ports)) is None:
+            return
+        current = requester.namespace, config_hash(template.hashes[version.name], requester.node)
         idle = [
             each
             for each in launchers.on(requester.node)
@@ -186,10 +190,14 @@ class Requesters:
         ]
         self._random.shuffle(idle)
         ready = {each.record.name: each.instances for each in idle if each.record.ready}
-        wanted = Instance(spec.instance_id(visit.gpus), spec.port)
-        binding = Binding(wanted.id, model.name, visit.gpus, model.options)
+        # No instance has port 0, so under a pool none is a victim for its port.
+        wanted = Instance(spec.instance_id(visit.gpus), 0 if config.ports else spec.port)
+        choice = choose(ready, wanted, config.max_instances)
+        kept = [x for x in ready[choice.launcher] if x not in choice.victims] if choice else []
+        port = pool_port(config.ports, kept, wanted) or spec.port
+        binding = Binding(wanted.id, model.name, visit.gpus, model.options_on(port))
         bind = {"requester": f"{requester.uid} {requester.name}", "binding": binding}
-        if choice := choose(ready, wanted, max_instances):
+        if choice:
             visit.launcher = launchers.by_name[choice.launcher]
             for victim in choice.victims:
                 launchers.drop(visit.launcher, victim.id)
@@ -199,7 +207,7 @@ class Requesters:
             return
         else:
             visit.path, name = Path.COLD, f"launcher-{self._agenda.number()}"
-            body = launcher_pod(template, requester.node, requester.node, name)
+            body = launcher_pod(template, requester.node, requester.node, name, version)
             record = self._store.new_launcher(body, requester.namespace, template)
             self._store.put(structs.replace(record, **bind))
             visit.launcher = launchers.by_name[name]
@@ -213,8 +221,7 @@ class Requesters:
         serve = partial(self._serve, visit, pod)
         if (instance := pod.instance(binding.id)) is None:
             visit.path = Path.WARM if visit.path is Path.HOT else visit.path
-            port = int(binding.options.rpartition(" ")[2])
-            new = Instance(binding.id, port, model=binding.model, gpus=visit.gpus)
+            new = Instance(binding.id, binding.port, model=binding.model, gpus=visit.gpus)
             self._launchers.load(pod, new, binding.options, serve)
         elif instance.state == "asleep" and self._launchers.fits(pod, instance):
             self._launchers.set_state(pod, binding.id, "awake")

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from msgspec import structs
 
+from controller.launcher.hashing import Hashes
 from controller.model import names
 from controller.model.configs import Config
 from controller.model.devices import DeviceClaim, DeviceClass, ResourceSlice
@@ -20,6 +21,7 @@ from controller.model.requesters import Requester
 from controller.model.server_configs import ServerConfig
 from controller.state.counting import either, index, put, put_in
 from controller.state.expectations import Expectations
+from controller.state.fma_versions import FmaVersions
 from controller.state.gpus import Gpus
 from controller.state.halts import Halts
 from controller.state.history import History
@@ -32,7 +34,7 @@ from controller.state.options import Options
 from controller.state.pod_changes import PodChanges
 from controller.state.preloads import Preloads
 from controller.state.profiles import Profiles
-from controller.state.revisions import DryRun
+from controller.state.revisions import DryRun, keep_alive
 from controller.state.slices import Slices
 from controller.state.suspects import PolicyGraces, may_name, suspicions
 from controller.state.templates import Templates
@@ -65,10 +67,13 @@ class Cluster:
         self.types = NodeTypes(self.templates.existing)
         self.occupancy = Occupancy()
         self.preloads, self.slices = Preloads(), Slices()
-        self.inventory = Inventory(self.preloads)
+        self.inventory = Inventory(self.preloads, self.configs)
+        self.fma = FmaVersions(options, self.history, self.templates, self.occupancy)
         nodes, history = self.types.nodes, self.history
         self.profiles = Profiles(self.inventory, history, self.configs, self.revisions)
-        self._learning = Learning(history, self.inventory, self.occupancy, self.revisions)
+        self._learning = Learning(
+            history, self.inventory, self.occupancy, self.revisions, self.fma, options
+        )
         self.pods = PodChanges(
             self.occupancy, self.inventory, self.preloads, history, self._learning
         )
@@ -275,10 +280,28 @@ class Cluster:
     def apply_config(self, old: Config | None, new: Config | None, now: float) -> set[Key]:
         leaving = self.keys_of([old.meta.ref]) if old and not new else set()
         changed = self.templates.apply(old, new, now)
+        for live in {self.templates.live_of(each) for each in changed} & self.revisions.keys():
+            revisions = self.revisions[live], self.templates.staging_of(live)
+            hashes = [each.template.hashes for each in revisions if each and each.template]
+            self.add_template_hashes(live, hashes, now)
+        if new and new.ports != (old.ports if old else ()):
+            # A launcher may have been listed before the pool that has its port.
+            for launcher in self.fma.launchers_of(new.meta.ref):
+                self.pods.observe(launcher, launcher, now)
         dirty = (
             self._enforce_limit(len(self.types.nodes) if old is None else 0) if changed else set()
         )
         return dirty | leaving | self.keys_of(changed) | self._end_suspect_graces(now)
+
+    def add_template_hashes(self, config: Ref, hashes: Iterable[Hashes], now: float) -> None:
+        """Also identifies the launchers that came first. The caller has their keys planned."""
+        for launcher in (
+            self.fma.launchers_of(config) if self.fma.add_hashes(config, hashes) else ()
+        ):
+            if (identified := self.fma.identified(launcher)) is not launcher:
+                self.apply_pod(launcher, identified, now)
+                for write in self.pod_writes.of(launcher.key).values():
+                    write.record = write.record and self.fma.identified(write.record)
 
     def apply_dry_run(self, config: Ref, dry_run: DryRun) -> set[Key]:
         before = self.revisions[config].dry_run
@@ -435,9 +458,7 @@ class Cluster:
         dirty = set()
         for key, before in shifts:
             dirty.add(key)
-            revision = self.revisions.get(key.config_ref)
-            own = revision.options.keep_alive if revision else None
-            seconds = self.options.demand_grace if own is None else own
+            seconds = keep_alive(self.revisions.get(key.config_ref), self.options)
             fell = self.occupancy.demand(key).requesters < before.requesters
             if fell and seconds and self.occupancy.launchers(key):
                 # Without the policies' counts, so that lowering one still acts at once.

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct, structs
 
 from cache.backoff import doubling
+from controller.launcher.hashing import Hashes
 from controller.model.names import Key, Ref
 from controller.model.occupants import OtherPods
 from controller.model.pods import Launcher
@@ -59,6 +60,20 @@ class FormerTemplate(Struct, frozen=True, array_like=True):
     template_hash: str
     until: float
     """When its config got another."""
+
+
+class VersionChoice(Struct, frozen=True):
+    """The FMA version that a namespace's binder has shown."""
+
+    version: str
+    setting: str
+    """`--fma-version` at the time. Another value voids the choice."""
+    switches: tuple[float, ...]
+    """When the latest switches were, the last of them to this version."""
+
+    @property
+    def since(self) -> float:
+        return max(self.switches, default=0.0)
 
 
 class PreloadFailure(Struct, frozen=True):
@@ -117,6 +132,11 @@ class History:
         self.other_pods: dict[str, OtherPods] = {}  # by node
         self.foreign_hashes: dict[Ref, str] = {}
         """By config: its template hash when the binder created a launcher with another."""
+        self.fma_versions: dict[str, VersionChoice] = {}  # by namespace
+        self.template_hashes: dict[Ref, tuple[Hashes, ...]] = {}
+        """By live config, the newest first: those of the templates that launchers may have."""
+        self.uses_pool: dict[Ref, bool] = {}
+        """By config: whether a bind has shown that its `inferencePorts` override a model's port."""
         self.budget_refusals: dict[str, str] = {}
         """By namespace: why our PodDisruptionBudget cannot be written."""
         self._options = options
@@ -219,6 +239,8 @@ class History:
         self.canaries.pop(config, None)
         self.gpu_mebibytes.pop(config, None)
         self.foreign_hashes.pop(config, None)
+        self.template_hashes.pop(config, None)
+        self.uses_pool.pop(config, None)
         for scope in [each for each in self.place_failures if config_of(each) == config]:
             del self.place_failures[scope]
         for by_key in (self.backoffs, self.avoided, self.suspect_gpus):

@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct, structs
 
+from controller.model.configs import Config
 from controller.model.instances import MOST_INSTANCES, Instance
 from controller.model.names import Key, Ref
 from controller.model.pods import Launcher, Models
@@ -51,8 +52,8 @@ class Contents(Struct, frozen=True):
 
 
 class Inventory:
-    def __init__(self, preloads: Preloads) -> None:
-        self._preloads = preloads
+    def __init__(self, preloads: Preloads, configs: Mapping[Ref, Config]) -> None:
+        self._preloads, self._configs = preloads, configs
         self.server_configs: dict[Ref, ServerConfig] = {}
         self.contents: dict[str, Contents] = {}  # by the launcher's UID
         self._models: dict[tuple[str, str, str], list[ServerConfig]] = {}  # by config and digest
@@ -79,6 +80,17 @@ class Inventory:
     def models_of(self, launcher: Launcher, instance: Instance) -> list[ServerConfig]:
         """Returns the InferenceServerConfigs whose requesters could wake this instance."""
         return self._models.get((launcher.namespace, launcher.config, instance.digest), [])
+
+    def bound_model(self, launcher: Launcher) -> ServerConfig | None:
+        """Returns the model that the launcher is bound for, unless that was edited since."""
+        if (binding := launcher.binding) is None:
+            return None
+        model = self.server_configs.get(Ref(launcher.namespace, binding.model))
+        return model if model and model.is_served_by(binding, self.pool_of(launcher)) else None
+
+    def pool_of(self, launcher: Launcher) -> tuple[int, ...]:
+        config = self._configs.get(launcher.key.config_ref)
+        return config.ports if config else ()
 
     def models_with(self, config: Ref, digest: str) -> list[ServerConfig]:
         return self._models.get((*config, digest), [])
@@ -232,9 +244,7 @@ class Inventory:
     def _used(self, launcher: Launcher, seen: Instance | None, again: bool, now: float) -> Instance:
         binding = launcher.binding
         assert binding
-        model = self.server_configs.get(Ref(launcher.namespace, binding.model))
-        # The server config may have been edited since the bind.
-        digest = model.digest if model and model.options.split() == binding.options.split() else ""
+        digest = model.digest if (model := self.bound_model(launcher)) else ""
         uses = (seen.uses if seen else 0) + again
         digest = seen.digest if seen and seen.digest else digest
         usage = min(uses, 2**31), int(now), bool(seen and seen.wake_failed)

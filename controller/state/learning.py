@@ -5,15 +5,17 @@ from collections.abc import Iterable, Mapping
 from controller.launcher.hashing import config_hash
 from controller.launcher.model_specs import model_spec
 from controller.model.instances import Instance
-from controller.model.names import Ref
+from controller.model.names import Key, Ref
 from controller.model.pods import Launcher
 from controller.model.quantity import MIB
 from controller.model.requesters import Requester
 from controller.model.server_configs import ServerConfig
+from controller.state.fma_versions import FmaVersions
 from controller.state.history import History
 from controller.state.inventory import Contents, Inventory
 from controller.state.occupancy import Occupancy
-from controller.state.revisions import Revision
+from controller.state.options import Options
+from controller.state.revisions import Revision, keep_alive
 from controller.state.usage import Loss, Usage
 
 # A Pod this young was created while we watched, and so from the config as we have it.
@@ -29,7 +31,10 @@ class Learning:
         inventory: Inventory,
         occupancy: Occupancy,
         revisions: Mapping[Ref, Revision],
+        fma: FmaVersions,
+        options: Options,
     ) -> None:
+        self._fma, self._options = fma, options
         self._history, self._inventory = history, inventory
         self._occupancy, self._revisions = occupancy, revisions
 
@@ -118,14 +123,17 @@ class Learning:
 
     def bound(self, launcher: Launcher, *, is_new: bool, now: float) -> None:
         """Checks what the binder computed against what we do."""
-        self._check_hash(launcher, is_new and now < launcher.created + _JUST_CREATED_SECONDS)
-        binding = launcher.binding
-        model = binding and self._inventory.server_configs.get(
-            Ref(launcher.namespace, binding.model)
-        )
-        if not (binding and model and model.options.split() == binding.options.split()):
+        is_just_created = is_new and now < launcher.created + _JUST_CREATED_SECONDS
+        if is_just_created and self._fma.is_other(launcher):
+            self._fma.follow(launcher, now)
+            self._keep_sleepers(launcher.key, now)
+        self._check_hash(launcher, is_just_created)
+        binding, model = launcher.binding, self._inventory.bound_model(launcher)
+        if not (binding and model):
             return
-        if (spec := model_spec(model)) and (usage := self._usage(model.ref)):
+        if (pool := self._inventory.pool_of(launcher)) and model.port:
+            self._note_port(model, binding.port, pool)
+        if (spec := model_spec(model, (binding.port,))) and (usage := self._usage(model.ref)):
             agrees = spec.instance_id(binding.gpus) == binding.id
             # One that is Ready may have been bound before an edit of its model.
             if (agrees or not launcher.serving) and usage.unhashable != (
@@ -144,11 +152,29 @@ class Learning:
             if not (has_sleepers or inventory.models_with(config, digest)):
                 del history.facts[config, digest]
 
+    def _keep_sleepers(self, key: Key, now: float) -> None:
+        """Gives the key a grace, as the binder's own launcher makes one of ours surplus."""
+        if seconds := keep_alive(self._revisions.get(key.config_ref), self._options):
+            live = sum(each.live for each in self._occupancy.launchers(key))
+            self._history.graces.demand_fell(key, live, now, seconds)
+
+    def _note_port(self, model: ServerConfig, port: int, pool: tuple[int, ...]) -> None:
+        """Notes whether the binder takes ports from the pool, where this bind tells."""
+        uses_pool, config = port != model.port, model.config_ref
+        if (uses_pool or port not in pool) and self._history.uses_pool.get(config) != uses_pool:
+            self._history.uses_pool[config] = uses_pool
+            self._history.touch()
+            models = map(
+                self._inventory.server_configs.get, self._inventory.models_by_config[config]
+            )
+            self._history.relearnt.update((config, each.digest) for each in models if each)
+
     def _check_hash(self, launcher: Launcher, is_just_created: bool) -> None:
         config, history = launcher.key.config_ref, self._history
         if not ((revision := self._revisions.get(config)) and revision.hash):
             return
-        if launcher.config_hash == config_hash(revision.hash, launcher.node):
+        is_current = launcher.config_hash == config_hash(revision.hash, launcher.node)
+        if is_current and not self._fma.is_other(launcher):
             if history.foreign_hashes.pop(config, None):
                 history.touch()
         elif is_just_created and not launcher.ready:

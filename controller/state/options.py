@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from controller.launcher.kai import DEFAULT_SCHEDULER
+from controller.launcher.versions import AUTO
 from controller.model.accelerators import Accelerators, parse_rows
 from controller.model.annotations import Amount
 from controller.model.fields import InvalidError
@@ -44,6 +45,7 @@ class Options:
     preloader_image: str = ""
     preloader_priority_class: str = ""
     preloader_pull_secrets: tuple[str, ...] = ()
+    fma_version: str = AUTO
 
     def shared_with_commands(self) -> dict[str, Any]:
         """Returns the options as plain values, which `from_shared` reads."""

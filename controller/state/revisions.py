@@ -80,6 +80,12 @@ def revise(config: Config, previous: Revision | None, options: Options) -> Revis
     return Revision(template, as_written, options=config.options)
 
 
+def keep_alive(revision: Revision | None, options: Options) -> float:
+    """Returns how long a config's surplus launchers stay if they hold models."""
+    own = revision.options.keep_alive if revision else None
+    return options.demand_grace if own is None else own
+
+
 def _refuse_individual_fields(template: Template) -> None:
     if node := template.pod["spec"].get("nodeName"):
         problem = "would put the launchers of every node on that one; remove it"

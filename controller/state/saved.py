@@ -11,6 +11,8 @@ import msgspec
 from msgspec import Struct, structs
 
 from cache.backoff import doubling
+from controller.launcher.hashing import Hashes
+from controller.launcher.versions import V0_6
 from controller.model.fields import InvalidError
 from controller.model.names import Key, Ref
 from controller.model.occupants import OtherPods
@@ -25,6 +27,7 @@ from controller.state.history import (
     FormerTemplate,
     Rollout,
     StagedHash,
+    VersionChoice,
 )
 from controller.state.node_faults import NodeFault
 from controller.state.refusals import Refusal
@@ -75,6 +78,9 @@ class _Config(SavedModels, Struct, omit_defaults=True, kw_only=True):
     former_templates: tuple[FormerTemplate, ...] = ()
     avoided: dict[str, float] = {}  # by node
     foreign_hash: str = ""
+    fma_version_v1: VersionChoice | None = None  # its namespace's
+    template_hashes_v1: tuple[Hashes, ...] = ()
+    uses_pool_v1: bool | None = None
 
 
 class Saved(Struct):
@@ -103,6 +109,9 @@ def capture(cluster: Cluster, now: float) -> Saved:
             staged=dict(history.staged.get(ref, {})),
             foreign_hash=history.foreign_hashes.get(ref, ""),
             former_templates=history.former_templates.get(ref, ()),
+            fma_version_v1=history.fma_versions.get(ref.namespace),
+            template_hashes_v1=history.template_hashes.get(ref, ()),
+            uses_pool_v1=history.uses_pool.get(ref),
         )
     graces: dict[tuple[Ref, Grace], list[str]] = defaultdict(list)
     for key, of_key in history.graces.by_key.items():
@@ -203,7 +212,14 @@ def _restore_config(cluster: Cluster, ref: Ref, entry: _Config, now: float) -> N
     def existing(nodes: Iterable[str]) -> list[str]:
         return [node for node in nodes if node in cluster.types.nodes]
 
+    if entry.fma_version_v1:
+        cluster.fma.restore(ref.namespace, entry.fma_version_v1, now)
     if revision:
+        known = history.template_hashes.get(ref, ())
+        saved = (each for each in entry.template_hashes_v1 if V0_6.name in each)
+        cluster.add_template_hashes(ref, (*known, *saved), now)
+        if entry.uses_pool_v1 is not None:
+            history.uses_pool.setdefault(ref, entry.uses_pool_v1)
         _restore_templates(cluster, ref, entry, now)
         put(history.foreign_hashes, ref, entry.foreign_hash or None)
     restore_models(cluster, ref, entry, now)

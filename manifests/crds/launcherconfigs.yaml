@@ -39,9 +39,12 @@ spec:
               maxInstances: {description: The most model instances that one launcher holds., type: integer, format: int32,
                 minimum: 1}
               inferencePorts:
-                description: The ports for its models. Read by FMA v0.7.1 and later.
+                description: The ports for its models. FMA v0.8.0 and later take them from here.
                 type: array
-                items: {type: integer, format: int32}
+                items: {type: integer, format: int32, minimum: 1, maximum: 65535}
+                x-kubernetes-list-type: set
+                x-kubernetes-validations:
+                - {rule: '!(8001 in self)', message: port 8001 is the launcher's own}
               podTemplate:
                 description: Any edit here replaces the idle launchers.
                 type: object
@@ -2267,6 +2270,9 @@ spec:
                                 request: {type: string}
                       hostnameOverride: {type: string}
             required: [maxInstances]
+            x-kubernetes-validations:
+            - {rule: '!has(self.inferencePorts) || size(self.inferencePorts) >= self.maxInstances', message: inferencePorts
+                must have at least maxInstances ports}
             x-kubernetes-preserve-unknown-fields: true
           status:
             description: Written by the controller.

@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from controller.allocation.fit import closed_because, is_being_emptied
-from controller.launcher.model_specs import model_spec
 from controller.launcher.preloader_pod import placement_like
 from controller.launcher.template import Template, memory_limit
 from controller.model import names
 from controller.model.names import Key, Ref
 from controller.model.nodes import Node
 from controller.model.placements import Placement
+from controller.model.preloads import ModelSpec
 from controller.model.quantity import format_memory
 from controller.model.server_configs import ServerConfig
 from controller.state.cluster import Cluster
@@ -34,6 +34,7 @@ class DesiredSpares(NamedTuple):
     placement: Placement
     obstacle: str
     """Why the model can be preloaded into no launcher at all, if that is so."""
+    spec: ModelSpec | None
 
     @property
     def id(self) -> SpareId:
@@ -85,6 +86,7 @@ def desired_spares(cluster: Cluster, model: ServerConfig, now: float) -> list[De
         profile,
         placement,
         _obstacle(cluster, model, placement),
+        cluster.fma.preload_spec(model),
     )
     staging = cluster.templates.staging_of(model.config_ref)
     if staging and staging.usable and not live.obstacle:
@@ -116,8 +118,10 @@ def _obstacle(cluster: Cluster, model: ServerConfig, placement: Placement) -> st
         return f'LauncherConfig "{model.config}" has turned {names.STEER} off'
     if not cluster.options.preloader_image:
         return "the controller has no --preloader-image"
-    if model_spec(model) is None:
-        return "its modelServerConfig has no port, or is larger than 16 KiB"
+    if cluster.fma.preload_spec(model) is None:
+        return (
+            "its modelServerConfig has no port and its config no inferencePorts, or is over 16 KiB"
+        )
     if not model.has_sleep_mode:
         return "its options lack --enable-sleep-mode, so it would keep the whole GPU's memory"
     if usage and usage.unhashable == model.digest:

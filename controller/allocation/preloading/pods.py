@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from controller.allocation.preloading.desired import placement_of_model
 from controller.allocation.preloading.placement import Load
-from controller.launcher.model_specs import model_spec
 from controller.launcher.preloader_pod import preloader_claim, preloader_pod
 from controller.model.charges import Charge, charge_of
 from controller.model.fields import Json
@@ -27,7 +26,7 @@ class Manifests(NamedTuple):
 
 
 def job_of(load: Load, name: str) -> Job:
-    desired, spec = load.desired, model_spec(load.desired.model)
+    desired, spec = load.desired, load.desired.spec
     assert spec
     launchers = tuple(HiddenLauncher(each.uid, each.address) for each in load.launchers)
     return Job(

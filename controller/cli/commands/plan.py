@@ -165,6 +165,8 @@ def _print(report: Json) -> None:
         if models := [f"{number} of {model}" for model, number in report[field].items()]:
             print_line(f"Sleeping models lost{when}: {some(models)}.")
     _print_preloads(report)
+    if patched := report["patchHashes"]:
+        print_line(f"{counted(patched, 'idle launcher')} would get another FMA version's hashes.")
     if report["createAnyway"] or report["deleteAnyway"]:
         print_line(
             f"Not counted, as they come without this change too: {report['createAnyway']} to "

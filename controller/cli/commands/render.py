@@ -19,6 +19,7 @@ from controller.cli.flags import with_flags
 from controller.cli.shared_flags import TEMPLATES, options_from
 from controller.cli.yaml_output import as_yaml
 from controller.launcher.template import Template, build_template, launcher_pod, with_gpu_limit
+from controller.launcher.versions import version_named
 from controller.model.configs import decode_config
 from controller.model.fields import show
 from controller.model.names import is_label_value, is_object_name
@@ -59,7 +60,11 @@ def render(
             warn(f"{manifest}: it has no metadata.uid, so its hashes differ from a stored config's")
         elif template.hash != stored.hash:
             warn(f"{manifest}: the API server's defaults will change its hashes; see --as-stored")
-        pods.append(launcher_pod(template, node, node if is_label_value(node) else None))
+        hostname, version = (
+            node if is_label_value(node) else None,
+            version_named(options.fma_version),
+        )
+        pods.append(launcher_pod(template, node, hostname, version=version))
     listing = {"apiVersion": "v1", "kind": "List", "items": pods}
     if output == "json":
         click.echo(json.dumps(listing, indent=2))

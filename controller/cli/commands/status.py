@@ -82,6 +82,9 @@ def _print(report: Json) -> None:
     print_warnings(report["warnings"])
     if suspect := [name(row, "policy") for row in report["suspect"]]:
         print_line(f"Suspect policies, which have a count and ask for nothing: {some(suspect)}")
+    for version in sorted({row["version"] for row in report["fmaVersions"]}):
+        namespaces = [x["namespace"] for x in report["fmaVersions"] if x["version"] == version]
+        print_line(f"Launchers in {some(namespaces)} get the hashes of FMA {version}.")
     print_line(_summary(report))
 
 

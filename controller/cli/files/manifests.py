@@ -13,6 +13,7 @@ import msgspec
 from controller.cli.errors import BadInput, warn
 from controller.cli.files.documents import read_documents
 from controller.launcher.stored import stored_template
+from controller.model.configs import check_port_pool
 from controller.model.fields import InvalidError, Json, as_list, as_map, as_text, invalid
 from controller.model.names import API_VERSION, is_object_name
 
@@ -181,4 +182,6 @@ def _manifest(origin: str, kind: str, item: Json) -> Manifest:
             number = number.get(field) if isinstance(number, dict) else None
         if number is not None and type(number) is not int:
             raise invalid(".".join(path), number, "is not a whole number without quotes")
+    if kind == CONFIG and isinstance(item.get("spec"), dict):
+        check_port_pool(item["spec"])
     return Manifest(origin, kind, name, namespace, uid, annotations, item.get("spec"), item)

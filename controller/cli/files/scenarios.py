@@ -26,6 +26,7 @@ from controller.cli.flags import without_defaults
 from controller.cli.shared_flags import given_fields
 from controller.launcher.model_specs import model_spec
 from controller.model import names
+from controller.model.configs import decode_config
 from controller.model.fields import Json, as_map, invalid
 from controller.model.names import Ref
 from controller.model.nodes import decode_node
@@ -132,8 +133,10 @@ def _check_models(by_kind: dict[str, dict[Ref, Json]]) -> None:
         model = decode_server_config(msgspec.json.encode(item))
         if model.config_ref not in by_kind[CONFIG]:
             raise BadInput(f"{SERVER_CONFIG} {model.name}: {config_missing(model.config)}")
-        if model_spec(model) is None:
-            raise BadInput(f"{SERVER_CONFIG} {model.name}: it has no port, or is over 16 KiB")
+        config = decode_config(msgspec.json.encode(by_kind[CONFIG][model.config_ref]))
+        if model_spec(model, config.ports) is None:
+            problem = "it has no port and its config no inferencePorts, or it is over 16 KiB"
+            raise BadInput(f"{SERVER_CONFIG} {model.name}: {problem}")
 
 
 def _nodes(values: dict[str, Any], found: list[tuple[str, Json]], options: Options) -> list[Json]:

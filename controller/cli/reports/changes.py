@@ -101,10 +101,12 @@ def changes_report(
     ending_anyway = {each.uid for each in anyway.outgoing}
     outgoing = [each for each in edited.outgoing if each.uid not in ending_anyway]
     at_promotion = [_not_carried(cluster, each, carried) for each in outgoing]
-    live = (x for each in inspector.decisions.values() for x in each.snapshot.launchers if x.live)
+    launchers = (x for each in inspector.decisions.values() for x in each.snapshot.launchers)
+    kept = [each for each in launchers if each.live and each.name not in gone]
     created = {x: sum(each[x] for each in changes) for x in CREATE_COUNTS}
     return {
-        "keep": sum(each.name not in gone for each in live),
+        "keep": len(kept),
+        "patchHashes": sum(each.idle and cluster.fma.is_other(each) for each in kept),
         **created,
         "delete": len(losses),
         "createAnyway": sum(each["create"] for each in edited.creates.values()) - created["create"],

@@ -51,6 +51,10 @@ def pool_report(inspector: Inspector, lease_warnings: list[str]) -> Json:
             | {"sleepMemoryBytes": total.sleep_memory // UNIT}
             for (namespace, config, node_type), total in sorted(pools.items())
         ],
+        "fmaVersions": [
+            {"namespace": namespace, "version": cluster.fma.of(namespace).name}
+            for namespace in sorted(inspector.namespaces_in_use())
+        ],
         "shortages": _rows(shortages),
         "heldBack": _rows(held_back),
         "totalsNotPlaced": [

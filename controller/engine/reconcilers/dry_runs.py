@@ -80,7 +80,7 @@ class DryRuns:
         known = revision.dry_run.verdict is DryRunResult.OVER_QUOTA
         sample = None if known else next(launchers, None)
         request = TryPod(key, sample.name if sample else "")
-        body = launcher_pod(template, _NO_NODE, _NO_NODE, name)
+        body = launcher_pod(template, _NO_NODE, _NO_NODE, name, cluster.fma.of(key.namespace))
         return Write(scope, request, priority, name, body, scope.ref, template, may_be_slow=True)
 
     def record(self, outcome: Outcome, now: float) -> Retry | None:

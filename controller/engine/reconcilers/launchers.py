@@ -37,7 +37,7 @@ from controller.planning.actions import (
     is_staging,
 )
 from controller.planning.builder import PlanBuilder
-from controller.planning.events import events_for
+from controller.planning.events import events_for, switch_event
 from controller.planning.halts import restrained
 from controller.planning.pacer import RolloutPacer
 from controller.planning.plan import plan
@@ -45,6 +45,7 @@ from controller.planning.plans import Decision, Progress
 from controller.planning.snapshots import Snapshot
 from controller.planning.staging import progress_of
 from controller.state.counting import either, put
+from controller.state.fma_versions import SWITCH_SECONDS
 from controller.state.halts import Halt, Stage
 
 _KEYS_SWEPT_PER_STEP = 1000
@@ -70,11 +71,12 @@ class Launchers:
     @property
     def has_work(self) -> bool:
         """Whether `prepare` has more to do."""
-        waiting = self._sweeps or self._dry_runs.affected_keys
+        waiting = self._sweeps or self._dry_runs.affected_keys or self._cluster.fma.switched
         return bool(waiting or self._templates_changed or self._allocator.has_work)
 
     def take_up(self, served: str, *, gives_grace: bool) -> None:
         """Has every key of a namespace planned, or with "" of all."""
+        self._cluster.fma.infer(served, self._scheduler.now)
         self._allocator.take_up(served, gives_grace=gives_grace)
         self._sweeps.append(self._cluster.keys_to_take_up(served))
 
@@ -125,6 +127,7 @@ class Launchers:
     def prepare(self, now: float) -> None:
         """Does a slice of what must precede planning."""
         self._fresh.clear()
+        self._follow_switches(now)
         if keys := self._dry_runs.affected_keys:
             self._dry_runs.affected_keys = []
             self.templates_changed(set().union(*keys))
@@ -195,6 +198,18 @@ class Launchers:
             self._scheduler.timers.set(key, now + _WATCH_EVENT_SECONDS, priority)
         else:
             self._scheduler.mark(key, priority)
+
+    def _follow_switches(self, now: float) -> None:
+        """Has the launchers of a namespace patched that follows another FMA version now."""
+        cluster = self._cluster
+        while cluster.fma.switched:
+            namespace, (launcher, at) = cluster.fma.switched.popitem()
+            configs = (each for each in cluster.configs if each.namespace == namespace)
+            self.templates_changed(cluster.keys_of(configs))
+            config = cluster.configs.get(launcher.key.config_ref)
+            # A standby may have seen the switch long before it led.
+            if config and now < at + SWITCH_SECONDS:
+                self._context.events.append(switch_event(config, launcher))
 
     def _touch_revalued(self) -> None:
         self._allocator.touch_nodes(key.node for key in self._cluster.inventory.take_revalued())

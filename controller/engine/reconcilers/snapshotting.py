@@ -26,7 +26,7 @@ def build_snapshot(
     uses_groups = groups or _is_gang(revision) or (staging and _is_gang(staging.revision))
     with_models = [each for each in launchers if each.models is Models.SOME and each.live]
     sleepers = [each for x in with_models for each in inventory.sleepers(x) or ()]
-    elsewhere = 0
+    elsewhere, fma = 0, cluster.fma
     if revision and refusal and any(each.template_hash != revision.hash for each in launchers):
         replaced = cluster.occupancy.nodes_with(config, revision.hash)
         elsewhere = sum(replaced.values()) - replaced.get(key.node, 0)
@@ -49,6 +49,7 @@ def build_snapshot(
         rollout_denial=pacer.denial(key, staged=False),
         replaced_elsewhere=elsewhere,
         staging=staging,
+        hashes={x.uid: fma.annotations(x) for x in launchers if x.preloader or fma.is_other(x)},
     )
 
 

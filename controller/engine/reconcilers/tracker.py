@@ -134,7 +134,7 @@ class WriteTracker:
         self._pods.note(key, name, Expectation(None, now, template_hash=template.hash))
         self.creating[key] = name
         body = with_additions(
-            launcher_pod(template, node.name, hostname, name),
+            launcher_pod(template, node.name, hostname, name, self._cluster.fma.of(key.namespace)),
             controlled=self._cluster.options.controller_owner,
             allows_scale_down=bool(snapshot.revision.options.allow_scale_down),
         )

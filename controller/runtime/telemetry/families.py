@@ -19,6 +19,7 @@ from controller.engine.scheduling.scheduler import PLAN_QUEUE
 from controller.engine.scheduling.stats import QueueStats
 from controller.engine.term import Term
 from controller.engine.writes import Lane
+from controller.launcher.versions import VERSIONS
 from controller.model.names import Ref
 from controller.model.preload_jobs import Status
 from controller.model.quantity import UNIT
@@ -163,6 +164,12 @@ class Families:
             revision = fleet.revisions.get(config)
             malformed.add_metric(values, bool(revision and revision.malformed))
         yield from (pods, *gauges.values(), malformed, memory, asleep, mismatch)
+        text = "1 for the FMA version whose hashes launchers get."
+        followed = _gauge("fma_version", text, self._labels("namespace", "version"))
+        for namespace, version in product(sorted({x.namespace for x in fleet.configs}), VERSIONS):
+            is_followed = fleet.fma.of(namespace).name == version
+            followed.add_metric(self._labels(namespace, version), is_followed)
+        yield followed
         yield from self._policies(fleet)
         yield from self._rollouts(fleet, index)
 
