@@ -229,8 +229,10 @@ class Binder(Launchers):
         if instance is None or instance.state == "loading":
             return
         if instance.state == "stopped":
-            self.drop(uid_of(launcher), {wanted})
             await self._delete(requester)
+            # Until the watch shows that deletion, another turn would load the model again.
+            self.remember(await self.admin.get("Pod", name_of(requester)))
+            self.drop(uid_of(launcher), {wanted})
             return
         if instance.state == "asleep" and not self.wake(uid_of(launcher), instance):
             self._queue(self._sync, uid, RETRY_SECONDS)
