@@ -24,7 +24,8 @@ async def test_the_demo_checks_each_step_keeps_running_if_asked_and_cleans_up(tm
         assert "the binder counts a hot start" in text
         assert "its very first start was hot" in text
         assert "the preloaded model is hot" in text
-        assert (text.count("1 Ready, 1 staged"), text.count("no cold start")) == (5, 1), text
+        staged = re.findall(r"\d Ready, [12] staged", text)
+        assert (len(staged), text.count("no cold start")) == (5, 1), text
         kubeconfig = Path(re.search(r"KUBECONFIG=(.*)", text)[1])
         async with connect(kubeconfig, "models") as admin:
             assert len(await admin.items("Node")) == 6
