@@ -14,7 +14,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.3.0
+    app.kubernetes.io/version: 0.4.0
 # Below any requester, and below the -10 at which cluster-autoscaler disregards a Pod.
 value: -100
 preemptionPolicy: Never
@@ -29,7 +29,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.3.0
+    app.kubernetes.io/version: 0.4.0
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
@@ -47,7 +47,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.3.0
+    app.kubernetes.io/version: 0.4.0
 ---
 # Source: launcher-populator/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -57,7 +57,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.3.0
+    app.kubernetes.io/version: 0.4.0
 rules:
   - apiGroups: [""]
     resources: [nodes]
@@ -108,7 +108,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.3.0
+    app.kubernetes.io/version: 0.4.0
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "launcher-populator:launcher-populator"}
 subjects:
   - kind: ServiceAccount
@@ -124,7 +124,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.3.0
+    app.kubernetes.io/version: 0.4.0
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
@@ -150,7 +150,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.3.0
+    app.kubernetes.io/version: 0.4.0
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "lease:launcher-populator"}
 subjects:
   - kind: ServiceAccount
@@ -166,7 +166,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.3.0
+    app.kubernetes.io/version: 0.4.0
 spec:
   clusterIP: None
   # A replica that is not ready is the one whose metrics matter most.
@@ -188,7 +188,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.3.0
+    app.kubernetes.io/version: 0.4.0
 spec:
   replicas: 2
   strategy:
@@ -202,7 +202,7 @@ spec:
       labels:
         app.kubernetes.io/instance: launcher-populator
         app.kubernetes.io/name: launcher-populator
-        app.kubernetes.io/version: 0.3.0
+        app.kubernetes.io/version: 0.4.0
     spec:
       serviceAccountName: "launcher-populator"
       # A Service named "populator-metrics" would otherwise set POPULATOR_METRICS_PORT.
@@ -222,7 +222,7 @@ spec:
               app.kubernetes.io/instance: "launcher-populator"
       containers:
         - name: populator
-          image: "launcher-populator:0.3.0"
+          image: "launcher-populator:0.4.0"
           imagePullPolicy: IfNotPresent
           env:
             - name: POD_NAMESPACE
@@ -236,7 +236,7 @@ spec:
             - name: POPULATOR_METRICS_PORT
               value: "8002"
             - name: POPULATOR_PRELOADER_IMAGE
-              value: launcher-populator:0.3.0
+              value: launcher-populator:0.4.0
             - name: POPULATOR_PRELOADER_PRIORITY_CLASS
               value: preloader.launcher-populator.launcher-populator
           ports:
@@ -274,7 +274,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.3.0
+    app.kubernetes.io/version: 0.4.0
 spec:
   failurePolicy: Ignore
   matchConstraints:
@@ -307,7 +307,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.3.0
+    app.kubernetes.io/version: 0.4.0
 spec:
   policyName: "bound-launchers.launcher-populator.launcher-populator"
   validationActions: [Deny]

@@ -8,7 +8,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.3.0
+    app.kubernetes.io/version: 0.4.0
 spec:
   failurePolicy: Ignore
   reinvocationPolicy: Never
@@ -81,6 +81,6 @@ metadata:
   labels:
     app.kubernetes.io/instance: launcher-populator
     app.kubernetes.io/name: launcher-populator
-    app.kubernetes.io/version: 0.3.0
+    app.kubernetes.io/version: 0.4.0
 spec:
   policyName: "steering.launcher-populator.launcher-populator"
