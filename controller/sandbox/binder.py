@@ -23,6 +23,7 @@ from controller.sandbox.instances import (
     choose,
     instance_id,
     instance_notes,
+    pool_port,
 )
 from controller.sandbox.kubelet import gpus_of, ready_status
 from controller.sandbox.launchers import RETRY_SECONDS, Launchers, Start
@@ -192,7 +193,7 @@ class Binder(Launchers):
         wanted = Instance(instance_id(model, gpus, self.id_salt), 0 if pool else own_port)
         choice = choose(ready, wanted, config["spec"]["maxInstances"])
         kept = [x for x in ready[choice.launcher] if x not in choice.victims] if choice else []
-        notes = instance_notes(model, gpus, _pool_port(pool, kept, wanted), self.id_salt)
+        notes = instance_notes(model, gpus, pool_port(pool, kept, wanted), self.id_salt)
         notes["requester"] = f"{uid_of(requester)} {name_of(requester)}"
         binding = _prefixed({"dual": name_of(requester)}), _prefixed(notes), {_PROVIDER: True}
         if choice:
@@ -306,14 +307,6 @@ class Binder(Launchers):
 
     async def _delete(self, requester: Json) -> None:
         await self.admin.delete("Pod", name_of(requester), preconditions={"uid": uid_of(requester)})
-
-
-def _pool_port(pool: list[int], held: list[Instance], wanted: Instance) -> int:
-    """Returns the port of the wanted sleeper, or else the pool's first free one. 0 with no pool."""
-    if not pool:
-        return 0
-    ports = {each.id: each.port for each in held}
-    return ports.get(wanted.id) or next((x for x in pool if x not in ports.values()), pool[0])
 
 
 def _edited(
