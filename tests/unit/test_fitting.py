@@ -58,9 +58,9 @@ def test_without_the_metrics_api_a_declared_size_is_believed_only_if_the_log_all
     fleet.lose_metrics_api()
     fleet.set_truth("a", gibibytes=31)
     fleet.set_model("a", preload=1, sleep_memory=declared)
-    fleet.after(86400)
+    fleet.after(3600)
     assert (fleet.size("a").source, round(fleet.size("a").amount / GIB)) == (source, gibibytes)
-    assert fleet.done[ReadMemory] < 20
+    assert fleet.done[ReadMemory] < 10
 
 
 def test_a_guess_that_is_too_large_for_a_whole_node_is_corrected_by_one_load():
@@ -71,13 +71,12 @@ def test_a_guess_that_is_too_large_for_a_whole_node_is_corrected_by_one_load():
 
 
 def test_no_sleeper_is_trimmed_on_a_guess_before_the_metrics_api_has_been_asked():
-    fleet = roomy(Fleet(1, 4, memory="200Gi", limit="150Gi"))
+    fleet = roomy(Fleet(1, 4, memory="250Gi", limit="100Gi"))
     served(fleet, "abcd")
     fleet.after(100)
-    before = fleet.asleep()
     fleet.restart(with_history=False)
     fleet.after(100)
-    assert fleet.asleep() == before and len(before) >= 3
+    assert fleet.asleep() == ["a", "b", "c", "d"]
 
 
 # The GPU
@@ -210,7 +209,7 @@ def test_the_sleeper_of_least_value_for_each_gib_goes_and_no_other_goes_in_vain(
     for model, size in (("small", 5), ("large", 80), ("medium", 20)):
         fleet.set_truth(model, gibibytes=size)
     served(fleet, ["small", "medium", "medium", "medium", "large", "large"])
-    fleet.remove(fleet.set_model("small"))
+    fleet.remove(fleet.set_model("small", options("small")))
     fleet.after(60)
     fleet.add_other_pod("n0", 100)
     fleet.after(60)

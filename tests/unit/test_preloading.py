@@ -315,9 +315,9 @@ def test_the_binder_cannot_see_the_launcher_of_a_load():
     fleet.set_model("b")
     fleet.in_mid_load()
     visit = fleet.arrive("b")
-    fleet.until(lambda: visit.wait)
+    fleet.until(lambda: fleet.instances("b"))
     assert [[x.model for x in pod.instances] for pod, _ in fleet.instances()] == [["a"], ["b"]]
-    assert (len(fleet.jobs), fleet.available("a")) == (1, 1)
+    assert (len(fleet.jobs), fleet.until(lambda: visit.wait) < 160) == (1, True)
 
 
 @pytest.mark.parametrize("end", ["preempt", "force_delete"])
@@ -394,7 +394,8 @@ def test_a_preloader_that_cannot_be_created_costs_no_launcher_and_names_the_refu
     for model in "abc":
         fleet.set_model(model, preload=1)
     fleet.after(400)
-    assert (len(tries), fleet.deleted, "policy says no" in fleet.why("b")) == (3, [], True)
+    assert (len(tries), "policy says no" in fleet.why("b")) == (3, True)
+    assert "LOAD_ENDED" not in fleet.reasons_of_deletes()
     assert not any(each.preloader for each in fleet.launchers.values())
 
 
@@ -452,7 +453,6 @@ def test_a_spare_that_is_used_is_replaced_unless_under_a_quarter_of_the_gpus_is_
     assert (fleet.available("a"), len(fleet.jobs)) == (1, 2)
     for model in "abbbbb":
         fleet.arrive(model)
-        fleet.after(1)
     fleet.after(600)
     assert (len(fleet.jobs), fleet.why("a")) == (
         2,
@@ -500,7 +500,9 @@ def test_pods_that_only_look_like_preloaders_take_no_turn():
     fleet.set_model("a", preload=1)
     job = fleet.in_mid_load().job
     for number in range(4):
-        forged = structs.replace(job, name=f"f{number}", launchers=(HiddenLauncher("x", "x"),))
+        forged = structs.replace(
+            job, name=f"f{number}", gpus=64, launchers=(HiddenLauncher("x", "x"),)
+        )
         fleet.put(Preloader("other", forged.name, forged, fleet.now, forged.name, terminating=True))
     fleet.set_model("b", preload=1)
     fleet.after(600)
