@@ -114,7 +114,10 @@ class SleeperRoom:
         self.totals.update(name, before, state)
         self.index.update(name, state, (key.config_ref for key in preloading))
         selected = {key: selected_until(cluster, key, now) for key in preloading}
+        promised = self.pools.promised_on(name)
         moved = self.pools.update(name, state, [x for x in preloading if selected[x] > now], now)
+        if self.pools.promised_on(name) < promised:
+            self.queue.touched.update(self.pools.nodes_with_new_quota())
         unproven, look_at = self.stagings.update(name, preloading, now)
         wake_at += (at for at in (*selected.values(), look_at) if at and at < math.inf)
         has_budget = preloading and state.idle_memory_budget is not None
@@ -171,10 +174,8 @@ class SleeperRoom:
         """Returns the nodes whose need of a canary may follow from the desired spares."""
         cluster, nodes = self._cluster, set(self.stagings.unproven_nodes)
         for config, staged in cluster.history.staged.items():
-            if (
-                config not in cluster.history.canaries
-                or cluster.history.canaries[config][0] not in staged
-            ):
+            proven, _ = cluster.history.canaries.get(config, ("", ()))
+            if config in self.index.by_config and proven not in staged:
                 nodes.update(*(cluster.occupancy.nodes_with(config, digest) for digest in staged))
         return nodes
 

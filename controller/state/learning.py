@@ -89,6 +89,8 @@ class Learning:
         is_trimmed = after is None and launcher.uid in self._history.trimming
         if is_trimmed:
             self._history.trimming.remove(launcher.uid)
+        for instance in before.known if before else ():
+            self._forget_if_unused(launcher.key.config_ref, instance.digest)
         if before is None or (after and after.running is None):
             return
         revision, loss = self._revisions.get(launcher.key.config_ref), Loss.EVICTED
@@ -144,13 +146,15 @@ class Learning:
 
     def _keep_facts_for_sleepers(self, gone: ServerConfig) -> None:
         """Keeps a model's size while sleepers of it remain, and forgets the facts of no use."""
-        history, inventory = self._history, self._inventory
+        history = self._history
         if size := gone.preload.sleep_memory:
             history.learn(gone.config_ref, gone.digest, declared_mebibytes=min(size // MIB, 2**26))
-        for config, digest in list(history.facts):
-            has_sleepers = inventory.holders(config.namespace, digest)
-            if not (has_sleepers or inventory.models_with(config, digest)):
-                del history.facts[config, digest]
+        self._forget_if_unused(gone.config_ref, gone.digest)
+
+    def _forget_if_unused(self, config: Ref, digest: str) -> None:
+        has_sleepers = self._inventory.holders(config.namespace, digest)
+        if not (has_sleepers or self._inventory.models_with(config, digest)):
+            self._history.facts.pop((config, digest), None)
 
     def _keep_sleepers(self, key: Key, now: float) -> None:
         """Gives the key a grace, as the binder's own launcher makes one of ours surplus."""

@@ -89,8 +89,9 @@ def _restore_preloading(cluster: Cluster, config: Ref, saved: _Preloading, now: 
     history, nodes = cluster.history, cluster.types.nodes
     for digest, facts in saved.facts.items():
         # A standby has seen the binds too, and may have seen a later one.
-        own = history.facts.get((config, digest))
-        history.facts[config, digest] = structs.replace(facts, gpus=own.gpus) if own else facts
+        own, inventory = history.facts.get((config, digest)), cluster.inventory
+        if inventory.models_with(config, digest) or inventory.holders(config.namespace, digest):
+            history.facts[config, digest] = structs.replace(facts, gpus=own.gpus) if own else facts
     if config not in cluster.revisions:
         return
     put(history.canaries, config, saved.canaries)

@@ -113,7 +113,8 @@ def test_the_indexes_equal_a_recomputation_and_every_changed_key_is_planned_agai
         for key in KEYS:
             plan, last = term.launchers.decision(key, fleet.now).plan, term.context.counts._by_key
             assert (plan.counts.wanted, plan.counts.ready) == (last[key].wanted, last[key].ready)
-        if number % 5 == 0:
+        # Only the leader knows of a preloader that it is about to create.
+        if number % 5 == 0 and all(each.uid for each in fleet.cluster.preloads.pods.values()):
             assert sums(fleet.engine) == sums(reader_of(fleet))
     assert fleet.world.preloaders.loaded > 3
 
@@ -148,7 +149,7 @@ def test_removing_every_object_leaves_every_index_of_preloading_empty(seed):
     constant = leftovers(started(), "engine", set())
     bounded = ("_keeps_counts", "_outdated_schemas", "term.results")
     found = leftovers(fleet.engine, "engine", set()) - constant
-    assert sorted(path for path in found if not path.endswith(bounded)) == []
+    assert " ".join(sorted(path for path in found if not path.endswith(bounded))) == ""
 
 
 def started():

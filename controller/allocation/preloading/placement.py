@@ -233,12 +233,13 @@ def _make_room(
 ) -> tuple[int, float] | Blocked:
     """Returns the number and the value of the launchers that the load would cause to be trimmed."""
     state, namespace, size = on.state, desired.model.namespace, desired.profile.size
-    added = _new_launchers(desired, on, choice)
-    after = [*capacity.staying(state), *added]
-    is_trial = size.is_guess and len(added) == 1 and not on.ranking().auto_memory
-    over_half = None if is_trial else _over_half(desired, on)
-    if blocked := over_half or _over_budget(desired, on, added):
+    is_trial = size.is_guess and len(choice.sets) == 1 and not on.ranking().auto_memory
+    if not is_trial and (blocked := _over_half(desired, on)):
         return blocked
+    added = _new_launchers(desired, on, choice)
+    if blocked := _over_budget(desired, on, added):
+        return blocked
+    after = [*capacity.staying(state), *added]
 
     def lack(launchers: list[LauncherState]) -> Blocked | None:
         if not {*choice.may_get}.isdisjoint(capacity.crowded_gpus(state, launchers)):
@@ -348,10 +349,8 @@ def _empty_launchers(
             "service account must be allowed to get and patch Pods",
             Until.FIXED,
         )
-    # While a GPU stays free, the binder should find an empty launcher for whoever takes it.
-    leaves_one = (
-        not pool.staged and on.pool.most_empty > count and on.state.gpus.free > choice.asked
-    )
+    # One stays empty for the next requester, who may even get the GPUs of this load.
+    leaves_one = not pool.staged and on.pool.most_empty > count
     needed = min(count + leaves_one, most)
     signed.sort(key=lambda each: (WARM in each.steering_labels, each.name))
     return tuple(signed[:count]) if len(signed) >= needed else (), needed

@@ -3,6 +3,7 @@
 With an empty launcher at hand, the binder has no cause to evict a sleeper for a new model.
 """
 
+import heapq
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -61,8 +62,9 @@ class Pools:
         on_node = self._demands.get(key.node)
         return on_node.get(PoolId(key, staged), NO_DEMAND) if on_node else NO_DEMAND
 
-    def is_on(self, node: str) -> bool:
-        return node in self._demands
+    def promised_on(self, node: str) -> int:
+        """Returns how many of the empty launchers that the node should have are not Ready."""
+        return self._promised_on[node].total() if node in self._promised_on else 0
 
     def update(
         self, node: str, state: NodeState | None, growing: list[Key], now: float
@@ -93,7 +95,7 @@ class Pools:
         for namespace, nodes in self._lacking_quota.items():
             configs = (x for x in self._cluster.revisions.items() if x[0].namespace == namespace)
             rooms = (self._quota_room(*x)[0] for x in configs if self._cluster.is_preloading(x[0]))
-            yield from islice(sorted(nodes), max(0, *rooms, 0))
+            yield from heapq.nsmallest(min(max(rooms, default=0), len(nodes)), nodes)
 
     def _pools(self, keys: list[Key]) -> Iterator[tuple[PoolId, Revision]]:
         for key in keys:

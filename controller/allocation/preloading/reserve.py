@@ -50,7 +50,7 @@ class Reserve:
         total, free = index.gpus[config], index.free_gpus[config]
         if free < total * _FREE_PART:
             text = f"only {free} of {total} GPUs are free, and a quarter is kept for requesters"
-            if of_others := sum(index.states[node].gpus.of_others for node in nodes):
+            if of_others := index.gpus_of_others[config]:
                 text += f"; other workloads hold {of_others}"
             return Blocked(text)
         held = sum(pod.job.gpus for pod in running if pod.job.node in nodes)

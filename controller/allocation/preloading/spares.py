@@ -57,16 +57,18 @@ class SpareIndex:
         self.gpus: Counter[Ref] = Counter()
         """By config, on those nodes."""
         self.free_gpus: Counter[Ref] = Counter()
+        self.gpus_of_others: Counter[Ref] = Counter()
         self.begun: dict[SpareId, set[str]] = {}
         """The nodes with a device plugin where the model has sleepers, and yet no spare."""
         self.changed: set[SpareId] = set()
-        """Those whose wish or tally has changed, until the queue takes them."""
+        """Those whose desired spares or tally have changed, until the queue takes them."""
         self.changes = 0
         """Rises with each change that may make room for a load."""
         self.windows: Timers[Ref, None] = Timers()
         """When the schedule of each model that has one may open or close."""
         self._cluster = cluster
         self._dirty: set[Ref] = set()
+        self._rankings: dict[str, Ranking] = {}  # by node, until any sum changes
         self._totals: dict[SpareId, Tally] = {}
         self._tallies: dict[str, dict[SpareId, Tally]] = {}  # by node
         self._configs: dict[str, tuple[Ref, ...]] = {}  # by node, as `nodes` has them
@@ -126,6 +128,7 @@ class SpareIndex:
                 assert each
                 count(self.gpus, config, sign * each.gpus.count)
                 count(self.free_gpus, config, sign * each.gpus.free)
+                count(self.gpus_of_others, config, sign * each.gpus.of_others)
         for config in {*old_configs} ^ {*new_configs}:
             nodes = self.nodes.get(config, {})
             if config in new_configs:
@@ -136,7 +139,14 @@ class SpareIndex:
         put(self._tallies, node, after or None)
         put(self._configs, node, new_configs or None)
         put(self.states, node, state)
+        self._rankings.clear()
         self.changes += 1
+
+    def ranking_of(self, node: str, now: float) -> Ranking:
+        """Ranks a node as it was last counted. The searches of all models share the result."""
+        if node not in self._rankings:
+            self._rankings[node] = self.rank(self.states[node], now)
+        return self._rankings[node]
 
     def rank(self, state: NodeState, now: float) -> Ranking:
         """Works out what each launcher's sleepers are worth, given those on other nodes.
@@ -191,8 +201,11 @@ class SpareIndex:
                 index(self.by_config, each.model.config_ref, spares, present)
                 holders = inventory.holders(each.model.namespace, each.model.digest)
                 yield from (inventory.contents[uid].key.node for uid in holders)
+                pods = self._cluster.preloads.pods.values()
+                yield from (x.job.node for x in pods if x.job.model.digest == each.model.digest)
         put(self.desired, spares, desired)
         self.changed.add(spares)
+        self._rankings.clear()
         self.changes += 1
 
     def _tally(self, state: NodeState) -> Iterator[tuple[SpareId, Tally]]:
