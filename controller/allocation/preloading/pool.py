@@ -7,7 +7,6 @@ import heapq
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
 from typing import NamedTuple
 
 from controller.allocation.fit import capacity, closed_because

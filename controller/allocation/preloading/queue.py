@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from functools import cache
+from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from controller.model.duration import format_time
 from controller.model.names import Key, Ref
 from controller.model.preloaders import Preloader
 from controller.state.cluster import Cluster
+from controller.state.counting import index
 from controller.state.halts import Halt, Stage
 from controller.state.history import (
     FIRST_PRELOAD_DELAY,
@@ -33,6 +34,9 @@ _NODES_PER_STEP = 64
 # Searches that find nothing may take only a small part of the time.
 _PAUSE_PER_NODE = 0.002
 _RETRY_SECONDS = {Until.SOON: 1.0, Until.ROOM: 5.0, Until.FIXED: 5.0, Until.NEVER: 5.0}
+_RETRY_SECONDS_PER_NODE = 0.01
+# A model of `auto` that has met a limit seldom finds room soon after.
+_RETRY_SECONDS_OF_AUTO = 30.0
 # The scheduler retries a pending Pod within 10 s of another's leaving.
 _SCHEDULER_SECONDS = 20.0
 
@@ -50,26 +54,31 @@ class _Search(NamedTuple):
 
 
 class LoadQueue:
-    def __init__(self, cluster: Cluster, index: SpareIndex, pools: Pools) -> None:
-        self.reserve = Reserve(cluster, index)
+    def __init__(self, cluster: Cluster, spares: SpareIndex, pools: Pools) -> None:
+        self.reserve = Reserve(cluster, spares)
         self.canaries: dict[Key, DesiredSpares] = {}
         """The nodes that should try a staged template, each with the model to load."""
         self.touched: set[str] = set()
         """The nodes whose pool must grow or shrink for a load, until the allocator takes them."""
         self.verdicts = 0
         """Rises each time that a model is found to be blocked."""
-        self._cluster, self._index, self._pools = cluster, index, pools
+        self._cluster, self._index, self._pools = cluster, spares, pools
         # A model that lacks a spare is in `_due`, or else in `blocked` until it is tried again.
-        self._due: set[SpareId] = set()
+        self._due: dict[str, set[SpareId]] = {}  # by namespace
         self.blocked: dict[SpareId, Blocked] = {}
         self._retries: Timers[SpareId | Key, int] = Timers()  # each with `index.changes` by then
         self._unchanged: set[SpareId] = set()  # those whose retry found that nothing had changed
         self._waiting: dict[PoolId, _Waiting] = {}
         self._yielded: Timers[str, None] = Timers()  # the nodes that a requester is to get
         self._turns: dict[str, float] = {}  # by namespace: when it last got a load
-        self._cursors: Counter[Ref] = Counter()  # by config: where its next search begins
+        self._cursors: dict[Ref, int] = {}  # by config: where its next search begins
         self._searched: Counter[SpareId] = Counter()  # how many nodes were read in vain
         self._changes_seen, self._looked_at, self._paused_until = 0, -1, -math.inf
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no spare is desired, and nothing is left of any that was."""
+        return not (self._index.desired or self._index.changed or self._waiting)
 
     @property
     def is_waiting(self) -> bool:
@@ -117,9 +126,13 @@ class LoadQueue:
             return Blocked("a preloader holds its GPU for now", Until.SOON)
         if total.loading and not self._failure(desired):
             return Blocked("its load is ending", Until.SOON)
-        if blocked := self._halt(desired, running, now) or self.blocked.get(desired.id):
+        if blocked := self._halt(desired, running, now):
             return blocked
-        found = self._search(desired, 0, running, now, most_nodes).found
+        found: Load | Blocked | None = self.blocked.get(desired.id)
+        found = found or self._search(desired, 0, running, now, most_nodes).found
+        if isinstance(found, Blocked) and found.limit and (failure := self._failure(desired)):
+            text = f"; it may make no room, as its last load failed: {failure.message}"
+            return found._replace(reason=found.reason + text)
         if isinstance(found, Blocked):
             return found
         if not found.launchers:
@@ -152,7 +165,7 @@ class LoadQueue:
         candidate = Candidate(
             state,
             self._pools.demand(key, staged=desired.staged),
-            cache(lambda: self._index.rank(state, now)),
+            partial(self._index.ranking_of, node, now),
             [gpu for gpu, until in suspects.items() if now < until],
             may_trim=(desired.declared or desired.staged) and not self._failure(desired),
             is_canary=is_canary,
@@ -169,45 +182,46 @@ class LoadQueue:
         self._yielded.set(node, now + _SCHEDULER_SECONDS, None)
 
     def _collect_due(self, now: float) -> None:
-        index = self._index
-        index.changes += len(list(self._yielded.due(now)))
+        """Finds the models that are worth a search: those that changed, and due retries."""
+        spares, due = self._index, set[SpareId]()
+        spares.changes += len(list(self._yielded.due(now)))
         for item, changes in list(self._retries.due(now)):
             self._looked_at = -1
             if isinstance(item, SpareId):
-                (self._unchanged if changes == index.changes else self._due).add(item)
+                (self._unchanged if changes == spares.changes else due).add(item)
         if any(now >= each.until for each in self._waiting.values()):
             self._looked_at = -1
-        if index.changes != self._changes_seen:
-            self._due, self._unchanged = self._due | self._unchanged, set()
-        for spares in index.changed:
-            self._retries.cancel(spares)
-            self.blocked.pop(spares, None)
-        self._due |= index.changed
-        self._changes_seen, index.changed = index.changes, set()
+        if spares.changes != self._changes_seen:
+            due, self._unchanged = due | self._unchanged, set()
+            self._cursors = {x: at for x, at in self._cursors.items() if x in spares.nodes}
+        for each in spares.changed:
+            self._retries.cancel(each)
+            self.blocked.pop(each, None)
+            self._searched.pop(each, None)
+        for each in due | spares.changed:
+            is_short = each in spares.desired and spares.is_short(spares.desired[each])
+            index(self._due, each.model.namespace, each, is_short)
+        self._changes_seen, spares.changed = spares.changes, set()
 
     def _in_turn(self, running: list[Preloader], now: float) -> Iterator[DesiredSpares | Key]:
         """Returns what may be loaded, namespace by namespace.
 
         Within one, declared spares come first, then canaries, then the most valuable of the rest.
         """
-        index, profiles = self._index, self._cluster.profiles
-        known = (index.desired[each] for each in self._due if each in index.desired)
-        short = [each for each in known if index.is_short(each)]
-        self._due = {each.id for each in short}
+        spares, profiles = self._index, self._cluster.profiles
         awaited = {each.load.desired.id for each in self._waiting.values()}
-        lines: dict[str, list[DesiredSpares]] = {key.namespace: [] for key in self.canaries}
-        for desired in (each for each in short if each.id not in awaited):
-            lines.setdefault(desired.model.namespace, []).append(desired)
 
         def order(desired: DesiredSpares) -> tuple[object, ...]:
-            total, value = index.total(desired.id), profiles.value(desired.model, now)
+            total, value = spares.total(desired.id), profiles.value(desired.model, now)
             return not desired.declared, total.held + total.loading, -value, desired.id
 
         loads = self._loads_by_namespace(running)
-        self._turns = {x: at for x, at in self._turns.items() if x in lines or x in loads}
-        for namespace in sorted(lines, key=lambda x: (loads[x], self._turns.get(x, 0.0), x)):
+        waiting = {*self._due, *(key.namespace for key in self.canaries)}
+        self._turns = {x: at for x, at in self._turns.items() if x in waiting or x in loads}
+        for namespace in sorted(waiting, key=lambda x: (loads[x], self._turns.get(x, 0.0), x)):
             if self._has_slot(namespace, running):
-                line = sorted(lines[namespace], key=order)
+                due = (spares.desired[each] for each in self._due.get(namespace, ()))
+                line = sorted((each for each in due if each.id not in awaited), key=order)
                 canaries = (x for x in sorted(self.canaries) if x.namespace == namespace)
                 yield from (each for each in line if each.declared)
                 yield from (key for key in canaries if key not in self._retries)
@@ -232,26 +246,31 @@ class LoadQueue:
         if blocked := self._halt(desired, running, now):
             search = _Search(blocked, 0)
         else:
-            search = self._search(desired, self._cursors[config], running, now, _NODES_PER_STEP)
-            self._cursors[config] += search.nodes_read
+            cursor = self._cursors.get(config, 0)
+            search = self._search(desired, cursor, running, now, _NODES_PER_STEP)
+            self._cursors[config] = cursor + search.nodes_read
             self._searched[spares] += search.nodes_read
         if isinstance(search.found, Load):
             self._searched.pop(spares, None)
             self.blocked.pop(spares, None)
         elif blocked or self._searched[spares] >= nodes:
-            self._due.discard(spares)
+            index(self._due, config.namespace, spares, False)
             self._searched.pop(spares, None)
             self.blocked[spares] = search.found
             self.verdicts += 1
-            pause = _RETRY_SECONDS[search.found.until] + search.nodes_read * nodes * 1e-4
-            ends = [at for at in self._backoff_ends(desired) if at > now]
-            # Only the end of a backoff, or of a signature's time, frees a load with no change.
-            if ends or search.found.until in (Until.SOON, Until.FIXED):
-                at = min(ends) if ends and blocked else now + max(pause, 10.0 if ends else 0.0)
-                self._retries.set(spares, at, -1 if ends else self._index.changes)
-            else:
-                self._retries.set(spares, now + pause, self._index.changes)
+            self._retry(desired, search.found, nodes if search.nodes_read else 0, now)
         return search
+
+    def _retry(self, desired: DesiredSpares, why: Blocked, nodes_read: int, now: float) -> None:
+        """Has a blocked model tried again: when a backoff ends, or after a pause and a change."""
+        pause = _RETRY_SECONDS[why.until] + nodes_read * _RETRY_SECONDS_PER_NODE
+        if why.limit and not desired.declared:
+            pause = max(pause, _RETRY_SECONDS_OF_AUTO)
+        if ends := [at for at in self._backoff_ends(desired) if at > now]:
+            # A search may also succeed on another node before that.
+            self._retries.set(desired.id, now + pause if nodes_read else min(ends), -1)
+        else:
+            self._retries.set(desired.id, now + pause, self._index.changes)
 
     def _try_canary(self, key: Key, running: list[Preloader], now: float) -> _Search:
         desired, states = self.canaries[key], self._index.states

@@ -58,8 +58,7 @@ class Preloaders:
         self._requesters_changed = False
 
     def wake_at(self) -> float | None:
-        is_wanted = self._index.desired or self._queue.is_waiting
-        moments = self._queue.wake_at() if is_wanted else None, self._delays.wake_at
+        moments = None if self._queue.is_idle else self._queue.wake_at(), self._delays.wake_at
         return min((at for at in moments if at is not None), default=None)
 
     def changed(self, record: Record, now: float) -> None:
@@ -96,8 +95,7 @@ class Preloaders:
 
     def start_next(self, now: float) -> None:
         """Starts one load at most. Call it only when every key is planned."""
-        is_wanted = self._index.desired or self._queue.is_waiting
-        if is_wanted and (load := self._queue.next_load(now)):
+        if not self._queue.is_idle and (load := self._queue.next_load(now)):
             model = load.desired.model
             with self._cluster.halts.containing(Halt.of_model(Stage.PRELOAD, model), now):
                 job = job_of(load, self._context.with_suffix("preloader-"))
