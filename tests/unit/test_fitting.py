@@ -3,11 +3,14 @@
 import pytest
 
 from controller.allocation.capacity import sleepers_per_gpu
-from controller.engine.writes import ListPods, ReadMemory
+from controller.engine.writes import Failure, FailureKind, ListPods, ReadMemory
 from controller.model.annotations import Amount
+from controller.model.preload_jobs import Report, Result, Status
 from controller.model.quantity import GIB
+from controller.planning.actions import Create
 from controller.state.node_state import GpuSettings
 from controller.state.profiles import SizeSource
+from controller.state.refusals import QuotaLack
 from tests.unit import builders
 from tests.unit.fleets import BOTH, Fleet, options
 
@@ -322,3 +325,47 @@ def test_without_the_permission_to_list_pods_it_preloads_and_asks_seldom():
     fleet.set_model("a", preload=1)
     fleet.after(1500)
     assert (fleet.available("a"), fleet.done[ListPods] <= 8) == (1, True)
+
+
+def test_with_a_device_plugin_a_sleeper_whose_gpu_another_team_may_have_taken_is_no_spare():
+    fleet = Fleet(1, 4, "random")
+    first = fleet.add_other_pod("n0", gpus=2)
+    fleet.set_model("a", preload=1)
+    fleet.after(900)
+    fleet.remove_other_pod(first)
+    fleet.add_other_pod("n0", gpus=2)
+    fleet.after(50)
+    assert fleet.available("a") == 0
+    fleet.after(600)
+    assert (fleet.available("a"), fleet.serve("a").path) == (2, "hot")
+
+
+def test_a_gpus_size_is_learnt_from_a_preloader_where_nothing_else_gives_it():
+    fleet = Fleet(1, 2, "random")
+    fleet.set_model("a", options("a", 0.92), preload=1)
+    preloader = fleet.in_mid_load()
+    gpus = tuple(fleet.world.preloaders.pods[preloader.name].gpus)
+    loaded = (Result(Status.LOADED),) * 2
+    report = Report(2, gpus, loaded, gpu_mebibytes=23040)
+    fleet.store.update(preloader, report=report, reported_at=fleet.now)
+    fleet.after(600)
+    assert (fleet.asleep(), len(fleet.jobs), "a GPU of 22.5Gi" in fleet.why("a")) == ([], 1, True)
+
+
+def test_a_quota_takes_an_empty_staged_launcher_before_one_with_a_sleeper():
+    fleet = Fleet(1, 2)
+    fleet.set_model("a", preload=1)
+    fleet.after(400)
+    fleet.config("next", image="two", next_for="c")
+    fleet.until(lambda: fleet.available("a", staged=True))
+    fleet.after(200)
+    refusals = [Failure(FailureKind.DENIED, "exceeded quota: q", quota=QuotaLack(("pods",), 9))]
+    fleet.admit = lambda write: (
+        refusals.pop() if refusals and type(write.request) is Create else None
+    )
+    fleet.put(builders.policy("more", {"c": 4}))
+    fleet.after(5)
+    assert ("GAVE_WAY" in fleet.reasons_of_deletes(), fleet.available("a", staged=True)) == (
+        True,
+        1,
+    )

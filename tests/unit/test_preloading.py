@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 import pytest
 from msgspec import structs
 
+from controller.engine.changes import Changed
 from controller.engine.writes import CreatePreloader, Failure, FailureKind, Outcome
 from controller.model import names
 from controller.model.placements import Placement
@@ -171,11 +172,10 @@ def test_a_schedule_loads_each_time_that_it_opens_and_costs_a_neighbour_no_spare
     [
         {"unschedulable": True},
         {"drained": True},
-        {"taints": [{"key": "theirs", "effect": "NoSchedule"}]},
         {"labels": {"nvidia.com/gpu.replicas": "2"}},
         {"labels": {"excluded": "yes"}},
     ],
-    ids=["cordoned", "drained", "tainted", "shared GPUs", "not selected"],
+    ids=["cordoned", "drained", "shared GPUs", "not selected"],
 )
 def test_no_spare_goes_to_a_node_that_is(closed):
     fleet = Fleet(2, 1)
@@ -185,6 +185,16 @@ def test_no_spare_goes_to_a_node_that_is(closed):
     fleet.set_model("a", preload=2, preload_nodes="!excluded")
     fleet.after(600)
     assert ({job.node for job in fleet.jobs}, fleet.available("a")) == ({"n1"}, 1)
+
+
+def test_no_spare_goes_to_a_node_whose_taint_the_models_requesters_do_not_tolerate():
+    fleet = Fleet(2, 2)
+    fleet.put(builders.policy("more", {"c": 3}))
+    fleet.after(100)
+    fleet.set_node("n0", gpus=2, taints=[{"key": "theirs", "effect": "NoSchedule"}])
+    fleet.set_model("a", preload=4)
+    fleet.after(900)
+    assert [job.node for job in fleet.jobs] == ["n1", "n1"]
 
 
 @pytest.mark.parametrize(
@@ -226,6 +236,16 @@ def test_a_hot_start_and_its_end_create_and_delete_no_launcher():
     before = set(fleet.launchers), len(fleet.deleted)
     assert fleet.serve("a").path == "hot"
     assert (set(fleet.launchers), len(fleet.deleted)) == before
+
+
+def test_a_requester_that_waits_for_its_bind_to_a_sleeper_adds_no_launcher():
+    fleet = Fleet(1, 4)
+    fleet.set_model("a", preload=1)
+    fleet.after(600)
+    before = fleet.decision("n0").plan.counts.wanted
+    fleet.engine.apply(Changed(None, Requester("ns", "n0", "r", "r", "a", fleet.now)), fleet.now)
+    fleet.settle(writing=False)
+    assert fleet.decision("n0").plan.counts.wanted == before
 
 
 def test_there_are_no_more_empty_launchers_than_free_gpus():
