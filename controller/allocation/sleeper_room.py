@@ -77,6 +77,8 @@ class SleeperRoom:
         nodes |= self.index.refresh_desired(now)
         if self.index.changes != before:
             nodes.update(self._staging_nodes())
+        if len(self.asked) > len(inventory.server_configs):
+            self.asked = {x for x in self.asked if inventory.holders(x[0].namespace, x[1])}
         return nodes
 
     def room(self, node: str) -> NodeRoom:

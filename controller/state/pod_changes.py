@@ -71,6 +71,12 @@ class PodChanges:
             self._learning.requester_left(old, now)
         if new:
             self._learning.requester_changed(old if is_same_pod else None, new, now)
+        if new and not is_same_pod:
+            # Its launcher may have been listed before both it and its model.
+            for launcher in list(self._occupancy.launchers_on(new.node)):
+                is_its = launcher.requester_uid == new.uid
+                if is_its and self.observe(launcher, launcher, now) and launcher.serving:
+                    self._learning.serving(launcher)
         if old and new and is_same_pod and old.gpus == new.gpus:
             return set()
         return {key for each in (old, new) if each for key in self.with_models_on(each.node)}

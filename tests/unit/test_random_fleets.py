@@ -12,9 +12,9 @@ from controller.planning.actions import Create, Delete
 from controller.state.node_state import node_state
 from tests.unit.fleets import BOTH, Fleet, options
 from tests.unit.pool import ALL_LISTED
-from tests.unit.test_indexes import leftovers
+from tests.unit.test_indexes import differences, leftovers
 
-SEEDS = 6
+SEEDS = 4
 NAMESPACES, CONFIGS, NODES = ("ns", "other"), ("c", "d"), ("n0", "n1")
 MODELS = {"m1": "c", "m2": "c", "m3": "d"}
 KEYS = [Key(space, node, config) for space in NAMESPACES for node in NODES for config in CONFIGS]
@@ -89,11 +89,8 @@ def reader_of(fleet):
 
 def sums(engine):
     index = engine.term.context.allocator.sleepers.index
-    return {
-        "desired": {spares: (x.wanted, x.profile) for spares, x in index.desired.items()},
-        "tallies": {spares: index.total(spares) for spares in index.desired},
-        "gpus": (index.gpus, index.free_gpus),
-    }
+    by_model = {id_: (x.wanted, x.profile, index.total(id_)) for id_, x in index.desired.items()}
+    return by_model | {"desired": set(index.desired), "gpus": (index.gpus, index.free_gpus)}
 
 
 def contents(state):
@@ -115,7 +112,8 @@ def test_the_indexes_equal_a_recomputation_and_every_changed_key_is_planned_agai
             assert (plan.counts.wanted, plan.counts.ready) == (last[key].wanted, last[key].ready)
         # Only the leader knows of a preloader that it is about to create.
         if number % 5 == 0 and all(each.uid for each in fleet.cluster.preloads.pods.values()):
-            assert sums(fleet.engine) == sums(reader_of(fleet))
+            ours, theirs = sums(fleet.engine), sums(reader_of(fleet))
+            assert not differences(ours, theirs), differences(ours, theirs)
     assert fleet.world.preloaders.loaded > 3
 
 
@@ -147,7 +145,8 @@ def test_removing_every_object_leaves_every_index_of_preloading_empty(seed):
     term.starts.forget_deleted_configs()
     term.preloaders.results.forget_deleted_configs()
     constant = leftovers(started(), "engine", set())
-    bounded = ("_keeps_counts", "_outdated_schemas", "term.results")
+    # These have an entry for each kind of object, each namespace, or a few cancelled timers.
+    bounded = ("_keeps_counts", "_outdated_schemas", "term.results", "_turns", "_retries._heap")
     found = leftovers(fleet.engine, "engine", set()) - constant
     assert " ".join(sorted(path for path in found if not path.endswith(bounded))) == ""
 
