@@ -73,6 +73,14 @@ def test_a_guess_that_is_too_large_for_a_whole_node_is_corrected_by_one_load():
     assert ([len(job.launchers) for job in fleet.jobs], fleet.available("a")) == ([1, 3], 4)
 
 
+def test_with_a_device_plugin_a_second_model_of_auto_is_tried_though_its_guess_would_not_fit():
+    fleet = Fleet(1, 4, "random", memory="512Gi", notes=AUTO)
+    for model in "ab":
+        fleet.set_model(model)
+    fleet.after(1200)
+    assert (fleet.available("a"), fleet.available("b")) == (4, 4)
+
+
 def test_no_sleeper_is_trimmed_on_a_guess_before_the_metrics_api_has_been_asked():
     fleet = roomy(Fleet(1, 4, memory="250Gi", limit="100Gi"))
     served(fleet, "abcd")

@@ -11,7 +11,7 @@ from controller.allocation.capacity import NO_WORTH, Tier, Worth
 from controller.allocation.fit import memory_of
 from controller.allocation.preloading.desired import DesiredSpares
 from controller.allocation.preloading.pool import PoolDemand, PoolId, launchers_of
-from controller.allocation.preloading.spares import Ranking, instances_of, usable_sleepers
+from controller.allocation.preloading.spares import Ranking, covers, instances_of, usable_sleepers
 from controller.model.names import NVIDIA_GPU, WARM, Key
 from controller.model.pods import Launcher, Models
 from controller.model.preloads import MOST_LOADS
@@ -233,8 +233,7 @@ def _make_room(
 ) -> tuple[int, float] | Blocked:
     """Returns the number and the value of the launchers that the load would cause to be trimmed."""
     state, namespace, size = on.state, desired.model.namespace, desired.profile.size
-    is_trial = size.is_guess and len(choice.sets) == 1 and not on.ranking().auto_memory
-    if not is_trial and (blocked := _over_half(desired, on)):
+    if blocked := _over_half(desired, on, is_trial=size.is_guess and len(choice.sets) == 1):
         return blocked
     added = _new_launchers(desired, on, choice)
     if blocked := _over_budget(desired, on, added):
@@ -284,21 +283,21 @@ def _new_launchers(desired: DesiredSpares, on: Candidate, choice: _Choice) -> li
     return [structs.replace(launcher, instances=(instance,)), *[launcher] * (len(choice.sets) - 1)]
 
 
-def _over_half(desired: DesiredSpares, on: Candidate) -> Blocked | None:
-    """Without a budget, the spares of `auto` take at most half of a node's memory."""
+def _over_half(desired: DesiredSpares, on: Candidate, *, is_trial: bool) -> Blocked | None:
+    """Keeps the spares of `auto` within half of the memory of a node that has no budget.
+
+    The first one may always be tried, as a size that is only guessed may be far too large.
+    """
     state, memory = on.state, on.state.node.allocatable.get(MEMORY)
     if desired.declared or desired.staged or state.idle_memory_budget is not None or not memory:
         return None
-    sleepers = 1
-    if state.gpus.assignment is not GpuAssignment.DRA and desired.profile.gpus == 1:
-        is_counted = (
-            2 * len({x.gpus for _, x in instances_of(state, desired.id)}) > state.gpus.count
-        )
-        sleepers = 0 if is_counted else state.gpus.count
-    if (
-        not sleepers
-        or 2 * (on.ranking().auto_memory + sleepers * desired.profile.size.amount) <= memory
-    ):
+    sleepers, used = 1, on.ranking().auto_memory
+    is_plugin = state.gpus.assignment is not GpuAssignment.DRA
+    if is_plugin and desired.profile.gpus == 1 and not is_trial:
+        if covers(state, instances_of(state, desired.id)):
+            return None  # It is counted already, with a sleeper on every GPU.
+        sleepers = state.gpus.count
+    if (is_trial and not used) or 2 * (used + sleepers * desired.profile.size.amount) <= memory:
         return None
     return Blocked(
         "the spares of `auto` would take more than half of the node's memory; an idle memory "

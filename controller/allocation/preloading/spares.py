@@ -163,8 +163,8 @@ class SpareIndex:
             elsewhere, desired = self.total(spares).plus(own, -1), self.desired.get(spares)
             usable = _spare_sleepers(state, desired, instances)
             lacking = desired.wanted - elsewhere.held if desired else 0
-            covers = not is_dra and _covers(state, instances)
-            is_one_spare = covers or (not is_dra and state.gpus.hot_starts(usable) > 0)
+            is_cover = not is_dra and covers(state, instances)
+            is_one_spare = is_cover or (not is_dra and state.gpus.hot_starts(usable) > 0)
             value, seen = self._cluster.profiles.value(model, now), set[tuple[str, ...]]()
             for launcher, instance in sorted(instances, key=lambda x: _best_first(state, x)):
                 if not instance.asleep or instance.wake_failed or instance.gpus in seen:
@@ -175,15 +175,17 @@ class SpareIndex:
                 if desired and lacking > 0 and instance in usable and (is_free or is_one_spare):
                     tier = self._tier(desired)
                     lacking -= is_free
-                    if not (desired.declared or desired.staged or covers):
+                    if not (desired.declared or desired.staged or is_cover):
                         auto_memory += instance.size.amount
-                k = elsewhere.covers + 1 if covers else elsewhere.sleepers + len(seen)
+                k = elsewhere.covers + 1 if is_cover else elsewhere.sleepers + len(seen)
                 before = worths.get(launcher.pod.uid, NO_WORTH)
                 worths[launcher.pod.uid] = Worth(max(tier, before.tier), before.value + value / k)
             if desired and not (desired.declared or desired.staged):
                 # A cover counts whole, so that one that has begun can be completed.
                 loads = sum(launcher.role is Role.LOADING for launcher, _ in instances)
-                auto_memory += (state.gpus.count if covers else loads) * desired.profile.size.amount
+                auto_memory += (
+                    state.gpus.count if is_cover else loads
+                ) * desired.profile.size.amount
         return Ranking(worths, auto_memory)
 
     def _tier(self, desired: DesiredSpares) -> Tier:
@@ -221,8 +223,8 @@ class SpareIndex:
                 needs = len(usable[0].gpus)
                 available = gpus.hot_starts(clear) if is_dra else min(held, max(unheld, 0) // needs)
             sleepers = len({each.gpus for _, each in instances if each.asleep})
-            covers = not is_dra and _covers(state, instances)
-            yield spares, Tally(available, held, loading[spares], sleepers, int(covers))
+            is_cover = not is_dra and covers(state, instances)
+            yield spares, Tally(available, held, loading[spares], sleepers, int(is_cover))
 
     def _loading(self, state: NodeState) -> Counter[SpareId]:
         """Counts the spares that are being loaded. A terminating Pod can linger on a dead node."""
@@ -283,7 +285,7 @@ def _by_spares(state: NodeState) -> dict[SpareId, list[Held]]:
     return found
 
 
-def _covers(state: NodeState, instances: list[Held]) -> bool:
+def covers(state: NodeState, instances: list[Held]) -> bool:
     """Whether the model is, or is being loaded, on more than half of the node's GPUs."""
     singles = {each.gpus for _, each in instances if len(each.gpus) == 1}
     unplaced = sum(not each.gpus for _, each in instances)
