@@ -219,6 +219,17 @@ def test_the_answer_has_a_memory_limit_that_fits_and_gives_its_figures_again(run
     assert (again["hot"], again["launchers"]) == (report["hot"], report["launchers"])
 
 
+def test_models_are_edited_where_a_pool_and_auto_do_not_suffice(figures):
+    greedy = model("a", "--gpu_memory_utilization=0.99 --enable-sleep-mode")
+    files = [config(), POOL, greedy, node(), node("m")]
+    report = figures(files, [(0, "a", 60), (1, "a", 60)], "--target-hot=100%")
+    launcher, _, edited = report["manifests"]
+    assert (launcher["spec"]["maxInstances"], report["hot"]) == (1, 1)
+    assert edited["metadata"]["annotations"] == {names.PRELOAD: "2"}
+    options = edited["spec"]["modelServerConfig"]["options"]
+    assert options == "--model a --enable-sleep-mode --gpu-memory-utilization 0.96"
+
+
 def test_a_set_up_that_overfills_a_node_is_never_recommended(run):
     result = run([*TWO, node(memory="24Gi")], [IN_TURN[0], IN_TURN[2]], "--target-hot=1%")
     assert (result.exit_code, yaml.safe_load(result.stdout)) == (1, None)
