@@ -6,7 +6,7 @@ sleeps, and is deleted if the load ends in any other way.
 
 from enum import Enum, auto
 
-from controller.allocation.preloading.placement import SIGNATURE_SECONDS
+from controller.allocation.preloading.loads import SIGNATURE_SECONDS
 from controller.allocation.reasons import DeleteReason, ReasonCode
 from controller.model import names
 from controller.model.fields import Json

@@ -12,7 +12,8 @@ from msgspec import structs
 
 from controller.allocation import capacity
 from controller.allocation.preloading.desired import DesiredSpares, SpareId
-from controller.allocation.preloading.placement import Candidate, Load, place
+from controller.allocation.preloading.loads import Candidate, Load
+from controller.allocation.preloading.placement import place
 from controller.allocation.preloading.pool import PoolId, launchers_of
 from controller.allocation.reasons import DeleteReason
 from controller.allocation.sleeper_room import SleeperRoom

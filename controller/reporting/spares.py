@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from controller.allocation.preloading.desired import SpareId
-from controller.allocation.preloading.placement import Limit, Until
+from controller.allocation.preloading.loads import Limit, Until
 from controller.allocation.sleeper_room import SleeperRoom
 from controller.model.names import Ref
 

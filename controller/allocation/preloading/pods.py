@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from controller.allocation.preloading.desired import placement_of_model
-from controller.allocation.preloading.placement import Load
+from controller.allocation.preloading.loads import Load
 from controller.launcher.preloader_pod import preloader_claim, preloader_pod
 from controller.model.charges import Charge, charge_of
 from controller.model.fields import Json

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from controller.allocation.fit import closed_because
 from controller.allocation.preloading.desired import placement_of_model
-from controller.allocation.preloading.placement import Blocked, Limit, Load, Until
+from controller.allocation.preloading.loads import Blocked, Limit, Load, Until
 from controller.allocation.preloading.pods import job_of, manifests_of
 from controller.allocation.preloading.spares import SpareIndex
 from controller.model.charges import Charge

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from controller.allocation.preloading.desired import DesiredSpares, SpareId
-from controller.allocation.preloading.placement import SIGNATURE_SECONDS, Blocked, Load, Until
+from controller.allocation.preloading.loads import SIGNATURE_SECONDS, Blocked, Load, Until
 from controller.allocation.preloading.pool import PoolId, launchers_of
 from controller.allocation.preloading.queue import LoadQueue
 from controller.allocation.preloading.spares import SpareIndex
@@ -105,7 +105,9 @@ class Stagings:
         if not launchers_of(state, PoolId(key, staged=True)):
             return NOTHING_TO_LOAD
         some = next((x for x in self._index.by_config.get(key.config_ref, ()) if x.staged), None)
-        if some is None or self._queue.is_proven(self._index.desired[some], state.node.hardware):
+        if some is None or self._queue.search.is_proven(
+            self._index.desired[some], state.node.hardware
+        ):
             return NOTHING_TO_LOAD
         models = [x for x in self._candidates(key.config_ref, now) if x.allows(state.node)]
         fitting = sorted(
@@ -114,7 +116,7 @@ class Stagings:
         failure = next(filter(None, map(self._failure, fitting or models)), "")
         found: Load | Blocked = Blocked("", Until.NEVER)
         for desired in fitting[:_MODELS_TRIED_FOR_A_CANARY]:
-            placed = self._queue.place_on(desired, key.node, now, is_canary=True)
+            placed = self._queue.search.place_on(desired, key.node, now, is_canary=True)
             if isinstance(placed, Load) or placed.until is Until.SOON:
                 self._queue.canaries[key] = desired
                 delay = self._queue.why_short(desired, now, 1)

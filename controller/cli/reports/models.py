@@ -3,7 +3,7 @@
 from difflib import get_close_matches
 
 from controller.allocation.capacity import measurable
-from controller.allocation.preloading.placement import Limit
+from controller.allocation.preloading.loads import Limit
 from controller.cli.errors import BadInput
 from controller.cli.inspector import Inspector
 from controller.cli.reports.misses import read_misses

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from controller.allocation import capacity
-from controller.allocation.preloading.placement import Blocked
+from controller.allocation.preloading.loads import Blocked
 from controller.allocation.room_totals import NO_USE, use_of
 from controller.cli.inspector import Inspector
 from controller.model.fields import Json
@@ -47,7 +47,7 @@ def kept_out_rows(inspector: Inspector, node: str) -> list[Json]:
         is_here = node in room.index.nodes.get(desired.model.config_ref, ())
         if not (is_here and room.index.is_short(desired) and inspector.shows(spares.model[0])):
             continue
-        why = room.queue.place_on(desired, node, inspector.clock.now())
+        why = room.queue.search.place_on(desired, node, inspector.clock.now())
         if fault := desired.obstacle or desired.too_large:
             why = Blocked(fault)
         if isinstance(why, Blocked):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from controller.allocation.preloading.placement import Until
+from controller.allocation.preloading.loads import Until
 from controller.engine.context import Context
 from controller.model.server_configs import ServerConfig
 from controller.planning.events import EventRecord

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from controller.allocation.preloading.placement import SIGNATURE_SECONDS
+from controller.allocation.preloading.loads import SIGNATURE_SECONDS
 from controller.engine.context import Context, LogLine
 from controller.launcher.template import memory_limit
 from controller.model import names

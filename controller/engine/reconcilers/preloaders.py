@@ -6,7 +6,7 @@ The launchers of a load are hidden, revealed and deleted by their key's plan.
 from msgspec import structs
 
 from controller.allocation.fit import is_being_emptied
-from controller.allocation.preloading.placement import SIGNATURE_SECONDS
+from controller.allocation.preloading.loads import SIGNATURE_SECONDS
 from controller.allocation.preloading.pods import Manifests, job_of, manifests_of
 from controller.engine.changes import Record
 from controller.engine.context import Context, LogLine, Retry
@@ -90,7 +90,7 @@ class Preloaders:
         if self._requesters_changed and self._pods and not self._context.allocator.has_work:
             self._requesters_changed = False
             for pod, why in list(self._queue.reserve.to_stop(now)):
-                self._queue.yield_node(pod.job.node, now)
+                self._queue.search.yield_node(pod.job.node, now)
                 self._stop(pod, why, now)
 
     def start_next(self, now: float) -> None:

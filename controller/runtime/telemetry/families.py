@@ -13,7 +13,7 @@ from prometheus_client.core import (
 )
 
 from cache.informer import Informer
-from controller.allocation.preloading.placement import Limit
+from controller.allocation.preloading.loads import Limit
 from controller.allocation.sleeper_room import SleeperRoom
 from controller.engine.scheduling.scheduler import PLAN_QUEUE
 from controller.engine.scheduling.stats import QueueStats

@@ -1,0 +1,88 @@
+"""What a search for a load is given, and its two answers: a load, or what blocks it."""
+
+from collections.abc import Callable, Collection
+from enum import Enum, StrEnum, auto
+from typing import NamedTuple
+
+from controller.allocation.preloading.desired import DesiredSpares
+from controller.allocation.preloading.pool import PoolDemand, PoolId
+from controller.allocation.preloading.spares import Ranking
+from controller.model.names import Key
+from controller.model.pods import Launcher
+from controller.state.node_state import NodeState
+
+SIGNATURE_SECONDS = 60.0
+"""How long a launcher's signature may take to show what the launcher holds."""
+
+
+class Until(Enum):
+    """What must happen before a load that is blocked can go ahead."""
+
+    SOON = auto()
+    """Something that is under way must end."""
+    ROOM = auto()
+    """GPUs, memory or quota must come free."""
+    FIXED = auto()
+    """Someone must mend the model or the launchers' template."""
+    NEVER = auto()
+    """The node cannot hold a spare of this model."""
+
+
+class Limit(StrEnum):
+    """The limit that keeps a spare out, as the commands and the metrics name it."""
+
+    GPU_MEMORY = "gpu_memory"
+    NODE_MEMORY = "node_memory"
+    AUTO_SHARE = "auto_share"
+    IDLE_BUDGET = "idle_budget"
+    QUOTA = "quota"
+
+
+class Blocked(NamedTuple):
+    reason: str
+    until: Until = Until.ROOM
+    limit: Limit | None = None
+
+
+class Load(NamedTuple):
+    """What one preloader is to do."""
+
+    desired: DesiredSpares
+    key: Key
+    gpus: int
+    """How many the preloader asks for."""
+    instances: int
+    launchers: tuple[Launcher, ...]
+    """One for each instance. Empty while the pool has yet to grow to `empty_launchers`."""
+    empty_launchers: int
+    expected: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
+    cost: tuple[float, ...] = ()
+    is_canary: bool = False
+
+    @property
+    def pool(self) -> PoolId:
+        return PoolId(self.key, self.desired.staged)
+
+
+class Candidate(NamedTuple):
+    """A node, and what else decides whether a load can go there."""
+
+    state: NodeState
+    pool: PoolDemand
+    ranking: Callable[[], Ranking]
+    """Ranks the node's sleepers. It is called only where the cheaper checks have passed."""
+    suspect_gpus: Collection[str] = ()
+    may_trim: bool = False
+    is_canary: bool = False
+
+
+class GpuChoice(NamedTuple):
+    """The GPUs for a load."""
+
+    asked: int
+    sets: tuple[tuple[str, ...], ...]
+    """The GPUs of each instance, which are unknown where a device plugin has yet to show them."""
+    may_get: Collection[str]
+    """The known GPUs on which an instance may land."""
+    skip: tuple[str, ...] = ()
