@@ -5,7 +5,7 @@ fullnameOverride: ""
 commonLabels: {}
 
 global:
-  # Replaces the registry of image.repository.
+  # Replaces the registry of image.repository, or goes in front if that has none.
   imageRegistry: ""
   # Added to imagePullSecrets, as names or as {name: ...}.
   imagePullSecrets: []
@@ -51,7 +51,8 @@ rbac:
   podGroups: true
   # ResourceSlices and ResourceClaims, which only DRA needs. settings.steer-devices implies it.
   resourceSlices: true
-  # Lists a node's Pods, in all namespaces, to tell whether making room there would help.
+  # Lists a node's Pods, in all namespaces, to see what GPUs and memory other workloads use, and
+  # whether deleting an idle launcher would make room. See docs/memory.md.
   nodePods: true
 
 # For the controller's own Pods.
