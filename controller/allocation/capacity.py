@@ -5,13 +5,14 @@ A deletion loses all of a launcher's sleepers, so every rule here picks whole la
 
 import math
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import IntEnum, auto
 from typing import NamedTuple
 
+from msgspec import structs
+
 from controller.allocation.fit import memory_of
 from controller.allocation.reasons import DeleteReason
-from controller.model.names import Ref
 from controller.model.quantity import GIB, format_memory
 from controller.model.requests import MEMORY
 from controller.state.node_state import GpuSettings, LauncherState, NodeState
@@ -34,6 +35,8 @@ class Tier(IntEnum):
     AUTO = auto()
     STAGED_DECLARED = auto()
     DECLARED = auto()
+    AWAITED = auto()
+    """A requester on the node may be about to wake it."""
 
 
 class Worth(NamedTuple):
@@ -111,17 +114,19 @@ def excess_memory(state: NodeState, launchers: Collection[LauncherState]) -> int
     return max(sum(each.memory for each in launchers) - min(loading, _margin(state)) - limit, 0)
 
 
-def awaits_a_size(launchers: Iterable[LauncherState], asked: Container[tuple[Ref, str]]) -> bool:
-    """Whether the metrics API is yet to be asked about a sleeper whose size is only a guess.
+def without_early_guesses(state: NodeState) -> NodeState:
+    """Leaves out the memory of each lone instance whose guessed size may yet be measured.
 
-    `asked` has the config and digest of each model that it has been asked about.
+    A guess can be several times too large, and must cost no sleeper that a measurement would keep.
     """
-    return any(
-        instance.size.source is SizeSource.LIMIT
-        and (launcher.pod.key.config_ref, instance.digest) not in asked
-        for launcher in launchers
-        for instance in launcher.instances
-    )
+    early = [
+        each
+        for each in state.launchers
+        if len(each.instances) == 1 and each.instances[0].size.awaits_metrics
+        if each.role is not Role.LOADING and each.instances[0].digest
+    ]
+    launchers = (structs.replace(x, memory=0) if x in early else x for x in state.launchers)
+    return structs.replace(state, launchers=tuple(launchers)) if early else state
 
 
 def measurable(state: NodeState) -> list[LauncherState]:
@@ -140,7 +145,7 @@ def is_over_a_limit(state: NodeState) -> bool:
 
 
 def trim(
-    state: NodeState, launchers: Sequence[LauncherState], worths: Worths, *, by_memory: bool = True
+    state: NodeState, launchers: Sequence[LauncherState], worths: Worths
 ) -> dict[LauncherState, DeleteReason]:
     """Returns the idle launchers to delete, so that the rest of `launchers` fit the limits.
 
@@ -153,14 +158,12 @@ def trim(
         ):
             kept.remove(victim)
             victims[victim] = DeleteReason.GPU_FULL
-    while (
-        by_memory and excess_memory(state, kept) and (victim := _memory_victim(state, kept, worths))
-    ):
+    while excess_memory(state, kept) and (victim := _memory_victim(state, kept, worths)):
         kept.remove(victim)
         victims[victim] = DeleteReason.NODE_FULL
 
     def excess(among: list[LauncherState]) -> tuple[dict[str, int], int]:
-        return crowded_gpus(state, among), excess_memory(state, among) if by_memory else 0
+        return crowded_gpus(state, among), excess_memory(state, among)
 
     # A later victim may have made an earlier one needless.
     for victim in sorted(victims, key=lambda x: worths.get(x.pod.uid, NO_WORTH), reverse=True):

@@ -50,8 +50,6 @@ class SleeperRoom:
         self.queue = LoadQueue(cluster, self.index, self.pools)
         self.stagings = Stagings(cluster, self.index, self.queue)
         self.totals = RoomTotals()
-        self.asked: set[tuple[Ref, str]] = set()
-        """The config and digest of each model that the metrics API has been asked about."""
         self.to_measure: set[tuple[Ref, str]] = set()
         """The configs and digests that could be measured, until their reconciler takes them."""
         self.new_nodes: set[str] = set()
@@ -77,8 +75,6 @@ class SleeperRoom:
         nodes |= self.index.refresh_desired(now)
         if self.index.changes != before:
             nodes.update(self._staging_nodes())
-        if len(self.asked) > len(inventory.server_configs):
-            self.asked = {x for x in self.asked if inventory.holders(x[0].namespace, x[1])}
         return nodes
 
     def room(self, node: str) -> NodeRoom:
@@ -105,13 +101,13 @@ class SleeperRoom:
             self.queue.touched.update(self.stagings.unproven_nodes)
         measurable = capacity.measurable(state)
         self.to_measure.update((x.pod.key.config_ref, x.instances[0].digest) for x in measurable)
-        awaits_a_size = capacity.awaits_a_size(measurable, self.asked)
         trims, wake_at = self._useless(state, preloading, now)
+        counted = capacity.without_early_guesses(_without(state, trims))
+        if capacity.is_over_a_limit(counted):
+            worths = self.index.rank(counted, now).worths
+            victims = capacity.trim(counted, _needing_room(counted), worths)
+            trims |= {launcher.pod: why for launcher, why in victims.items()}
         state = _without(state, trims)
-        if capacity.is_over_a_limit(state):
-            worths, launchers = self.index.rank(state, now).worths, _needing_room(state)
-            trims |= capacity.trim(state, launchers, worths, by_memory=not awaits_a_size)
-            state = _without(state, trims)
         before = self.index.states.get(name)
         self.totals.update(name, before, state)
         self.index.update(name, state, (key.config_ref for key in preloading))
@@ -124,9 +120,9 @@ class SleeperRoom:
         wake_at += (at for at in (*selected.values(), look_at) if at and at < math.inf)
         has_budget = preloading and state.idle_memory_budget is not None
         return NodeRoom(
-            {launcher.pod: why for launcher, why in trims.items()},
+            trims,
             self._values(state, now) if has_budget else None,
-            {x.pod.uid: x.memory for x in state.launchers if x.memory and not awaits_a_size},
+            {x.pod.uid: x.memory for x in counted.launchers if x.memory},
             {key: self.pools.demand(key).launchers for key in preloading},
             frozenset(moved | unproven | _resized(before, state)),
             tuple(wake_at),
@@ -141,25 +137,20 @@ class SleeperRoom:
 
     def _useless(
         self, state: NodeState, preloading: list[Key], now: float
-    ) -> tuple[dict[LauncherState, DeleteReason], list[float]]:
+    ) -> tuple[dict[Launcher, DeleteReason], list[float]]:
         """Returns the launchers that go whatever the limits, and when more of them will."""
         found, wake_at = {}, []
         before, unused_since = self._unused_since.get(state.node.name, {}), {}
         for launcher in (each for each in state.launchers if each.may_go):
             pod, instances = launcher.pod, launcher.instances
-            settings = state.gpu_settings.get(pod.namespace)
-            has_room = settings is None or capacity.sleepers_per_gpu(settings) > 0
             if launcher.is_broken and pod.key in preloading:
-                found[launcher] = DeleteReason.SLEEPER_DIED
+                found[pod] = DeleteReason.SLEEPER_DIED
             elif instances and all(each.digest and not each.models for each in instances):
                 unused_since[pod.uid] = before.get(pod.uid, now)
                 if now >= (goes_at := unused_since[pod.uid] + _DELETED_MODEL_SECONDS):
-                    found[launcher] = DeleteReason.MODEL_DELETED
+                    found[pod] = DeleteReason.MODEL_DELETED
                 else:
                     wake_at.append(goes_at)
-            elif instances and not has_room and not any(each.uses for each in instances):
-                # We preloaded it before we knew that the GPU has no room for any sleeper.
-                found[launcher] = DeleteReason.GPU_FULL
         put(self._unused_since, state.node.name, unused_since or None)
         return found, wake_at
 
@@ -198,11 +189,13 @@ def _needing_room(state: NodeState) -> list[LauncherState]:
     ]
 
 
-def _without(state: NodeState, victims: Mapping[LauncherState, DeleteReason]) -> NodeState:
+def _without(state: NodeState, victims: Mapping[Launcher, DeleteReason]) -> NodeState:
+    """Returns the node as it will be once the victims are being deleted."""
     if not victims:
         return state
+    uids = {each.uid for each in victims}
     launchers = (
-        structs.replace(each, role=Role.ENDING, may_go=False) if each in victims else each
+        structs.replace(each, role=Role.ENDING, may_go=False) if each.pod.uid in uids else each
         for each in state.launchers
     )
     return structs.replace(state, launchers=tuple(launchers))

@@ -112,7 +112,6 @@ class Inspector:
         self.engine.apply(lead, self.clock.now())
         await self.assume_dry_runs()
         if lead.histories:
-            self._assume_measurements_were_tried(lead)
             self._assume_empty_launchers_are_reserved()
 
     @property
@@ -222,14 +221,6 @@ class Inspector:
 
     def title(self, namespace: str, name: str) -> str:
         return names.title((namespace, name), self.titled_among)
-
-    def _assume_measurements_were_tried(self, lead: Lead) -> None:
-        """A leader asks the metrics API at once. If it has saved no size, it trims by a guess."""
-        for contents in self.cluster.inventory.contents.values():
-            config, history = contents.key.config_ref, lead.histories.get(contents.key.namespace)
-            entry = history.configs.get(config.namespace, {}).get(config.name) if history else None
-            if entry and entry.preloading:
-                self.room.asked.update((config, each.digest) for each in contents.known)
 
     def _assume_empty_launchers_are_reserved(self) -> None:
         """A leader deletes surplus empty launchers at once, unless a load waits for them."""

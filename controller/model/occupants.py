@@ -55,6 +55,8 @@ class OtherPods(Struct, frozen=True, array_like=True, gc=False):
     cpu: Annotated[int, Meta(ge=0)] = 0
     memory: Annotated[int, Meta(ge=0)] = 0
     pods: Annotated[int, Meta(ge=0)] = 0
+    not_theirs: tuple[str, ...] = ()
+    """The GPUs that a preloader has had since `gpus_since`."""
 
     @classmethod
     def of(cls, pods: Collection[Occupant]) -> "OtherPods":

@@ -56,6 +56,13 @@ class Preloader(Struct, frozen=True, gc=False):
     def loads_into(self, launcher_uid: str) -> bool:
         return any(each.uid == launcher_uid for each in self.job.launchers)
 
+    def was_not_needed(self, launcher_uid: str) -> bool:
+        """Whether the launcher was left alone, as too few of the GPUs lacked the model."""
+        if self.report is None or self.v1_loads or len(self.report.gpus) != self.job.gpus:
+            return False
+        assigned = zip(self.job.launchers, self.job.assign([*self.report.gpus]), strict=True)
+        return any(each.uid == launcher_uid and not gpus for each, gpus in assigned)
+
     def sleepers(self) -> dict[str, Instance]:
         """Returns the instances that it reports as asleep, by the UID of their launcher."""
         job, report = self.job, self.report

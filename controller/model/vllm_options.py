@@ -28,7 +28,7 @@ class VllmOptions(NamedTuple):
 
 
 def parse_vllm_options(options: str) -> VllmOptions:
-    """Splits the options at white space, as FMA's launcher does. A bad value gives the default."""
+    """Splits the options at white space, as FMA's launcher does. A bad size counts as 1."""
     given: dict[str, str] = {}
     sleeps = None
     for word, following in pairwise([*options.split(), ""]):
@@ -41,7 +41,7 @@ def parse_vllm_options(options: str) -> VllmOptions:
     replicas = "1" if _RANK in given else given.get(_LOCAL_REPLICAS) or given.get(_REPLICAS, "")
     return VllmOptions(
         _size(replicas) * prod(_size(given.get(name, "")) for name in _REPLICA_SIZES),
-        _utilization(given.get(_UTILIZATION, "")),
+        _utilization(given.get(_UTILIZATION, str(DEFAULT_GPU_MEMORY_UTILIZATION))),
         # We cannot read the file, and the command line overrides it.
         _CONFIG in given if sleeps is None else sleeps,
     )
@@ -61,7 +61,8 @@ def _size(text: str) -> int:
 
 
 def _utilization(text: str) -> float:
+    """Returns 0 for a value that vLLM refuses, as such a model takes nothing of a GPU."""
     with suppress(ValueError):
         if 0 < float(text) <= 1:
             return float(text)
-    return DEFAULT_GPU_MEMORY_UTILIZATION
+    return 0.0

@@ -68,7 +68,9 @@ def next_step(launcher: Launcher, load: LoadState, now: float) -> Step:
         return Step.DELETE
     if pod.finished and not pod.uid:
         return Step.REVEAL  # Its Pod was never created.
-    if launcher.uid in pod.sleepers():
+    if pod.was_not_needed(launcher.uid):
+        return Step.REVEAL
+    if launcher.uid in pod.sleepers() and not load.is_stopping:
         if load.is_signed:
             return Step.REVEAL
         return Step.WAIT if now < pod.reported_at + SIGNATURE_SECONDS else Step.DELETE

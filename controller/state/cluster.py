@@ -16,6 +16,7 @@ from controller.model.nodes import Node
 from controller.model.pod_groups import PodGroup
 from controller.model.pods import GoPopulator, Launcher, Orphan
 from controller.model.population_policies import DesiredCount, Policy, wanted_by
+from controller.model.quantity import MIB
 from controller.model.quotas import Quota
 from controller.model.requesters import Requester
 from controller.model.server_configs import ServerConfig
@@ -94,6 +95,8 @@ class Cluster:
         self.limit_ranges: dict[str, dict[str, LimitRange]] = {}  # the same
         self.reported_nodes: dict[str, Node] = {}
         """As the Node watch has them. Those of `types` also count the GPUs in ResourceSlices."""
+        self.gpu_memory: dict[str, int] = {}
+        """By node. It is kept while a label or a slice is gone, as during a driver's restart."""
         self.device_classes: dict[str, DeviceClass] = {}
         self.budgets: dict[str, dict[str, DisruptionBudget]] = {}  # by namespace, then by name
         self.bound: dict[str, dict[str, Launcher]] = {}  # the same
@@ -320,16 +323,17 @@ class Cluster:
         ref = either(old, new).ref
         old = self.inventory.server_configs.get(ref)
         configs = [each.config_ref for each in (old, new) if each]
-        utilization = self.inventory.highest_utilization(ref.namespace)
-        preloading = [self.is_preloading(each) for each in configs]
+
+        def of_whole_configs() -> list[tuple[float, bool]]:
+            return [(self.inventory.highest_utilization(x), self.is_preloading(x)) for x in configs]
+
+        before = of_whole_configs()
         self.inventory.set_server_config(old, new)
         self._learning.model_changed(old, new)
         dirty = self._shifted(
             self.occupancy.set_server_config(ref, new.config if new else None), now
         )
-        if utilization != self.inventory.highest_utilization(ref.namespace):
-            dirty |= self.keys_of(x for x in self.configs if x.namespace == ref.namespace)
-        elif preloading != [self.is_preloading(each) for each in configs]:
+        if of_whole_configs() != before:
             dirty |= self.keys_of(configs)
         # A launcher may have been listed before the server config that it is bound for.
         for launcher in self.occupancy.bound_for(ref):
@@ -439,6 +443,9 @@ class Cluster:
         old, new = types.nodes.get(name), reported and self.slices.with_gpus(reported)
         before, keys_before = types.desired_of(name), self.keys_on(name)
         types.set_node(name, new)
+        listed = new and (self.slices.gpu_memory(name) or new.gpu_mebibytes * MIB)
+        if listed or new is None:
+            put(self.gpu_memory, name, listed or None)
         dirty: set[Key] = set()
         if types.desired_of(name) is not before:
             dirty = self._enforce_limit(len(self.configs)) | self._end_suspect_graces(now)

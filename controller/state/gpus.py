@@ -55,6 +55,8 @@ class NodeGpus(Struct, frozen=True):
     """Those that preloaders have claimed by UUID."""
     cards: int | None = None
     """Where `count` is of shares: the GPUs behind them, or 0 if they are MIG partitions."""
+    not_theirs: tuple[str, ...] = ()
+    """Those that a preloader has had since the other workloads began."""
 
     def is_surely_free(self, instance: OnGpus) -> bool:
         """Whether no Pod holds the instance's GPUs.
@@ -62,7 +64,9 @@ class NodeGpus(Struct, frozen=True):
         A GPU that one of our Pods has had since the other workloads began is not theirs.
         """
         may_be_theirs = self.of_others and instance.last_used < self.others_since
-        return bool(instance.gpus) and self.taken.isdisjoint(instance.gpus) and not may_be_theirs
+        if may_be_theirs and not all(gpu in self.not_theirs for gpu in instance.gpus):
+            return False
+        return bool(instance.gpus) and self.taken.isdisjoint(instance.gpus)
 
     def hot_starts(self, sleepers: Collection[OnGpus]) -> int:
         """Returns how many starts of one model are sure to be hot, given its sleepers here."""
@@ -122,6 +126,7 @@ class Gpus:
             others.gpus_since,
             frozenset(self._held_by_preloaders(name)),
             None if node.has_whole_gpus else cards,
+            others.not_theirs,
         )
 
     def taken(self, name: str) -> frozenset[str]:

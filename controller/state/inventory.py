@@ -11,7 +11,6 @@ from controller.model.instances import MOST_INSTANCES, Instance
 from controller.model.names import Key, Ref
 from controller.model.pods import Launcher, Models
 from controller.model.server_configs import ServerConfig
-from controller.model.vllm_options import DEFAULT_GPU_MEMORY_UTILIZATION
 from controller.state.counting import count, index, put
 from controller.state.preloads import Preloads
 from controller.state.signatures import match_signature
@@ -66,7 +65,7 @@ class Inventory:
         self.models_by_config: dict[Ref, set[Ref]] = {}
         self.declared: dict[Ref, set[Ref]] = {}
         """By config, the models that ask for spares."""
-        self._utilizations: dict[str, Counter[float]] = {}  # by namespace
+        self._utilizations: dict[Ref, Counter[float]] = {}  # by config
 
     def sleepers(self, launcher: Launcher) -> tuple[Instance, ...] | None:
         """Returns None if the launcher's contents are unknown."""
@@ -114,9 +113,9 @@ class Inventory:
         running = contents.running if contents else None
         return instance is not None and any(each.id == instance.id for each in running or ())
 
-    def highest_utilization(self, namespace: str) -> float:
-        """Returns the --gpu-memory-utilization of the namespace's most demanding model."""
-        return max(self._utilizations.get(namespace, ()), default=DEFAULT_GPU_MEMORY_UTILIZATION)
+    def highest_utilization(self, config: Ref) -> float:
+        """Returns the --gpu-memory-utilization of the config's most demanding model, or else 0."""
+        return max(self._utilizations.get(config, ()), default=0.0)
 
     def has_failed_wake(self, launcher: Launcher, instance: Instance) -> bool:
         """Whether the model has a sleeper on this node that did not wake, and has not since."""
@@ -187,9 +186,9 @@ class Inventory:
                 index(self.models_by_config, each.config_ref, each.ref, present)
                 is_declared = present and each.preload.is_declared
                 index(self.declared, each.config_ref, each.ref, is_declared)
-                utilizations = self._utilizations.get(each.namespace, Counter())
+                utilizations = self._utilizations.get(each.config_ref, Counter())
                 count(utilizations, each.gpu_memory_utilization, 1 if present else -1)
-                put(self._utilizations, each.namespace, utilizations or None)
+                put(self._utilizations, each.config_ref, utilizations or None)
                 key = each.namespace, each.config, each.digest
                 models = [x for x in self._models.get(key, ()) if x.name != each.name]
                 models += [each] * present

@@ -18,6 +18,8 @@ class ModelFacts(Struct, frozen=True, omit_defaults=True):
     """What its sleep copied to host memory for each GPU, by its log."""
     declared_mebibytes: Mebibytes = 0
     """The `sleep-memory` of its deleted InferenceServerConfig, for the sleepers that remain."""
+    is_unmeasurable: bool = False
+    """The metrics API was asked and gave no size, so a guess must do until it does."""
     load_seconds: Annotated[float, Meta(ge=0, le=86400)] = 0.0
 
 

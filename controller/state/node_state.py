@@ -73,7 +73,7 @@ class GpuSettings(Struct, frozen=True, gc=False):
 
     memory: int
     utilization: float
-    """The highest --gpu-memory-utilization among the namespace's models."""
+    """The highest --gpu-memory-utilization among the models of its configs on the node."""
     most_sleepers: int | None
     """The lowest `max-sleepers-per-gpu` among its configs on the node."""
     shares: int = 1
@@ -96,6 +96,8 @@ class NodeState(Struct, frozen=True):
     """A requester here has only a part of a GPU."""
     faults: Mapping[str, NodeFault] = {}
     """By namespace. Its sleepers here are no spares."""
+    awaited: frozenset[Ref] = frozenset()
+    """The models whose requesters are on the node, and not bound yet."""
 
     def of_key(self, key: Key) -> list[LauncherState]:
         return [
@@ -126,6 +128,7 @@ def node_state(cluster: Cluster, node: Node) -> NodeState:
     requesters = list(cluster.occupancy.requesters_on(node.name))
     for requester in requesters:
         requested.update(dict(requester.requests))
+    bound = {each.pod.requester_uid for each in launchers if each.pod.requester}
     return NodeState(
         node,
         launchers,
@@ -136,6 +139,7 @@ def node_state(cluster: Cluster, node: Node) -> NodeState:
         budget_of(cluster, node),
         any(each.placement.shares_gpus and is_alone(each) for each in requesters),
         cluster.history.node_faults.on(node.name),
+        frozenset(each.model for each in requesters if each.uid not in bound),
     )
 
 
@@ -219,7 +223,7 @@ def _instance_state(
 
 
 def _gpu_settings(cluster: Cluster, node: Node, keys: list[Key]) -> dict[str, GpuSettings]:
-    listed = cluster.slices.gpu_memory(node.name) or node.gpu_mebibytes * MIB
+    listed = cluster.gpu_memory.get(node.name, 0)
     settings: dict[str, GpuSettings] = {}
     for key in keys:
         revision = cluster.revisions.get(key.config_ref)
@@ -228,14 +232,16 @@ def _gpu_settings(cluster: Cluster, node: Node, keys: list[Key]) -> dict[str, Gp
         reported = cluster.history.gpu_mebibytes.get(key.config_ref)
         memory = listed or (reported.get(node.hardware, 0) * MIB if reported else 0)
         limits = [revision.options.max_sleepers_per_gpu]
+        utilization = cluster.inventory.highest_utilization(key.config_ref)
         if earlier := settings.get(key.namespace):
+            utilization = max(utilization, earlier.utilization)
             memory = min(memory or earlier.memory, earlier.memory)
             limits.append(earlier.most_sleepers)
         requesters = cluster.occupancy.requesters_on(node.name)
         parts = (x.placement.share_on(node) for x in requesters if x.namespace == key.namespace)
         settings[key.namespace] = GpuSettings(
             memory or DEFAULT_GPU_MEMORY,
-            cluster.inventory.highest_utilization(key.namespace),
+            utilization,
             min(filter(None, limits), default=None),
             int(1.001 / max(min(parts, default=1 / node.shares_per_gpu), 0.01)),
         )

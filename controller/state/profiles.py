@@ -10,6 +10,7 @@ from controller.model.configs import Config
 from controller.model.names import Ref
 from controller.model.pods import Launcher, Models
 from controller.model.quantity import GIB, MIB
+from controller.model.requests import MEMORY
 from controller.model.server_configs import ServerConfig
 from controller.state.history import History
 from controller.state.inventory import Inventory
@@ -41,6 +42,8 @@ class Size(NamedTuple):
     source: SizeSource
     least: int = 0
     """What it takes at the very least."""
+    awaits_metrics: bool = False
+    """It is a guess, which the metrics API may yet replace."""
 
     @property
     def is_guess(self) -> bool:
@@ -84,21 +87,29 @@ class Profiles:
             return Size(measured, SizeSource.MEASURED, measured)
         sizes = (each.preload.sleep_memory or 0 for each in models)
         declared = max(sizes, default=facts.declared_mebibytes * MIB)
-        if declared and declared >= least:
-            return Size(declared, SizeSource.DECLARED, least or declared)
-        if most:
-            return Size(most, SizeSource.BOUNDED, least)
         revision = self._revisions.get(config)
         limit = memory_limit(revision.template) if revision and revision.template else math.inf
+        if declared and declared >= least:
+            # No instance can pass its launcher's limit, so a typo cannot fill the node.
+            return Size(int(min(declared, limit)), SizeSource.DECLARED, least or declared)
+        if most:
+            return Size(most, SizeSource.BOUNDED, least)
         if limit < math.inf:
-            return Size(int(limit) // self._configs[config].max_instances, SizeSource.LIMIT)
+            guess = int(limit) // self._configs[config].max_instances
+            return Size(guess, SizeSource.LIMIT, awaits_metrics=not facts.is_unmeasurable)
         return Size(0, SizeSource.UNKNOWN)
+
+    def could_be(self, config: Ref, digest: str, memory: int) -> bool:
+        """Whether a measurement can be right. One below what the log allows misses the weights."""
+        facts = self._history.facts.get((config, digest), NO_FACTS)
+        return memory >= max(facts.backed_up_mebibytes, 1) * MIB
 
     def held_by(self, launcher: Launcher) -> int:
         """Returns the memory of the launcher's instances. Unknown contents count as one."""
         config = launcher.key.config_ref
         if (revision := self._revisions.get(config)) and not revision.options.is_steered:
-            return 0  # It keeps no inventory, so a restart would change the answer.
+            # It keeps no inventory, so a restart would change any other answer.
+            return dict(launcher.requests).get(MEMORY, 0)
         digests = [each.digest for each in self._inventory.instances(launcher)]
         if launcher.models is Models.SOME and launcher.uid not in self._inventory.contents:
             digests = [""]

@@ -81,6 +81,13 @@ def test_with_a_device_plugin_a_second_model_of_auto_is_tried_though_its_guess_w
     assert (fleet.available("a"), fleet.available("b")) == (4, 4)
 
 
+def test_without_the_metrics_api_a_guess_limits_the_sleepers():
+    fleet = roomy(Fleet(1, 4, memory="250Gi", limit="100Gi"))
+    fleet.lose_metrics_api()
+    served(fleet, "abcd")
+    assert len(fleet.asleep()) == 2
+
+
 def test_no_sleeper_is_trimmed_on_a_guess_before_the_metrics_api_has_been_asked():
     fleet = roomy(Fleet(1, 4, memory="250Gi", limit="100Gi"))
     served(fleet, "abcd")
@@ -209,7 +216,7 @@ def test_the_instances_on_a_node_stay_within_nine_tenths_of_its_memory_from_thei
     fleet = roomy(Fleet(1, 8, memory="110Gi", limit="33Gi"))
     served(fleet, "abc")
     assert fleet.asleep() == ["a", "b", "c"]
-    fleet.set_model("d")
+    fleet.set_model("d", sleep_memory="31Gi")
     fleet.arrive("d")
     fleet.after(2)
     assert (len(fleet.asleep()), fleet.reasons_of_deletes()) == (2, ["NODE_FULL"])

@@ -148,3 +148,41 @@ def test_a_staging_that_is_complete_stays_so_when_its_spares_gpu_is_taken():
         fleet.after(1)
         assert fleet.staging().complete
     assert fleet.available("b", staged=True) == 1
+
+
+def test_an_old_failure_does_not_let_a_bad_template_be_staged():
+    fleet = Fleet(1, 2)
+    fleet.set_truth("a", gibibytes=16, error="the hub timed out")
+    fleet.set_model("a", preload=1)
+    fleet.until(lambda: fleet.cluster.history.preload_failures)
+    fleet.set_truth("a", gibibytes=16)
+    fleet.serve("a")
+    fleet.after(7200)
+    assert fleet.available("a") == 1
+    fleet.config("next", image="two", next_for="c", limit="10Gi")
+    fleet.after(1200)
+    assert fleet.staging().phase == "Halted"
+
+
+def test_an_old_failure_does_not_drop_the_declared_spare_from_a_good_template():
+    fleet = Fleet(1, 2)
+    fleet.set_truth("a", gibibytes=16, error="the hub timed out")
+    fleet.set_model("a", preload=1)
+    fleet.until(lambda: fleet.cluster.history.preload_failures)
+    fleet.set_truth("a", gibibytes=16)
+    fleet.serve("a")
+    fleet.after(7200)
+    assert fleet.available("a") == 1
+    fleet.config("next", image="two", next_for="c")
+    fleet.after(1200)
+    assert (fleet.staging().phase, fleet.available("a", staged=True)) == ("Staged", 1)
+
+
+def test_a_staging_ends_where_auto_has_filled_the_gpus():
+    fleet = Fleet(1, 4, notes={"preload": "auto"})
+    for model in "abcdefgh":
+        fleet.set_model(model, options(model, 0.92), **({"preload": 1} if model in "ab" else {}))
+    fleet.after(1500)
+    fleet.config("next", image="two", next_for="c")
+    fleet.after(3600)
+    assert fleet.staging().complete, fleet.staging()

@@ -39,7 +39,7 @@ def test_a_model_takes_all_the_gpus_that_vllm_would_use(options, gpus):
     [
         ("--gpu-memory-utilization 0.85", 0.85),
         ("--gpu_memory_utilization=.5 --gpu-memory-util=1", 1.0),
-        *((f"--gpu-memory-utilization {bad}", 0.92) for bad in ("", "0", "85", "nan", "x")),
+        *((f"--gpu-memory-utilization {bad}", 0) for bad in ("", "0", "85", "nan", "x")),
         ("", 0.92),
     ],
 )

@@ -53,7 +53,7 @@ class DesiredSpares(NamedTuple):
         return (
             f"it takes at least {format_memory(size.least)}, and the memory limit of the "
             f"{names.INFERENCE_CONTAINER} container is {format_memory(int(limit))}; raise that "
-            f"limit to {format_memory(size.amount)} or more"
+            f"limit to {format_memory(max(size.amount, size.least))} or more"
         )
 
     def key(self, node: str) -> Key:

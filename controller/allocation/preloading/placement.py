@@ -16,6 +16,7 @@ from controller.allocation.preloading.loads import (
 )
 from controller.allocation.preloading.pool import PoolId, launchers_of
 from controller.allocation.preloading.room import (
+    budget_holds,
     gpus_are_full,
     is_declared,
     make_room,
@@ -140,8 +141,11 @@ def _all_free_gpus(desired: DesiredSpares, on: Candidate) -> list[GpuChoice] | B
     instances = instances_of(state, desired.id)
     own = usable_sleepers(state, desired, instances)
     crowd = capacity.sleepers_by_gpu(state.launchers)
-    skip = tuple(sorted({gpu for x in own if gpus.is_surely_free(x) for gpu in x.gpus}))
-    skip = skip if size == 1 else ()
+    singles = [each for each in own if len(each.gpus) == 1 and gpus.taken.isdisjoint(each.gpus)]
+    skip = tuple(sorted({each.gpus[0] for each in singles}))
+    # Other workloads may have some of those, and then the preloader gets others.
+    sure = {each.gpus for each in singles if gpus.is_surely_free(each)}
+    covered = max(len(sure), len(skip) - gpus.of_others)
     may_get = [gpu for gpu in crowd if gpu not in gpus.taken and gpu not in skip]
     one = GpuChoice(size, ((),), may_get)
     if on.is_canary:
@@ -153,7 +157,7 @@ def _all_free_gpus(desired: DesiredSpares, on: Candidate) -> list[GpuChoice] | B
             "a device plugin may give a requester any of the free GPUs, so a model that takes "
             "several has a spare only where it takes them all; DRA has no such limit"
         )
-    lacking = min((gpus.free - len(skip)) // size, MOST_LOADS)
+    lacking = min((gpus.free - covered) // size, MOST_LOADS)
     every = GpuChoice(gpus.free, ((),) * lacking, may_get, skip)
     # Where a guess of its size does not fit, one load shows what the size really is.
     is_worth_a_trial = desired.profile.size.is_guess and not instances and lacking > 1
@@ -176,8 +180,9 @@ def _empty_launchers(
             "service account must be allowed to get and patch Pods",
             Until.FIXED,
         )
+    has_budget = budget_holds(on.state, pool.key.namespace, count + 1)
     # One stays empty for the next requester, who may even get the GPUs of this load.
-    leaves_one = not pool.staged and on.pool.most_empty > count
+    leaves_one = not pool.staged and on.pool.most_empty > count and has_budget
     needed = min(count + leaves_one, most)
     signed.sort(key=lambda each: (WARM in each.steering_labels, each.name))
     return tuple(signed[:count]) if len(signed) >= needed else (), needed

@@ -123,15 +123,16 @@ class Pools:
             more, limit = in_quota, quota
             if len(empties) + more < wanted:
                 index(self._lacking_quota, key.namespace, key.node, True)
+        most = self._cluster.options.max_launchers_per_node
+        occupied = self._in_use(state, key) + _holders(state, own)
+        if most - occupied - len(empties) < more:
+            more, limit = most - occupied - len(empties), f"--max-launchers-per-node is {most}"
         if closed := closed_because(state.node, revision.dry_run.tolerations):
             more, limit = 0, closed
         most_empty = max(len(empties) + more, 0)
         wanted = min(wanted, most_empty)
         promised[key.namespace] += max(wanted - sum(each.pod.ready for each in empties), 0)
-        launchers = self._in_use(state, key) + _holders(state, own) + wanted
-        return PoolDemand(
-            min(launchers, self._cluster.options.max_launchers_per_node), most_empty, limit
-        )
+        return PoolDemand(min(occupied + wanted, most), most_empty, limit)
 
     def _in_use(self, state: NodeState, key: Key) -> int:
         """Counts the bound launchers, and the waiting requesters that will take an empty one."""

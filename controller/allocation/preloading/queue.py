@@ -111,7 +111,8 @@ class LoadQueue:
             return Blocked("its load is ending", Until.SOON)
         if blocked := self.search.why_halted(desired, running, now):
             return blocked
-        found: Load | Blocked | None = self.blocked.get(desired.id)
+        waiting = (x.load for x in self._waiting.values() if x.load.desired.id == desired.id)
+        found: Load | Blocked | None = next(waiting, None) or self.blocked.get(desired.id)
         found = found or self.search.best(desired, 0, running, now, most_nodes).found
         if isinstance(found, Blocked) and found.limit and (failure := self.search.failure(desired)):
             text = f"; it may make no room, as its last load failed: {failure.message}"
@@ -267,6 +268,9 @@ class LoadQueue:
             if isinstance(found, Load):
                 why = "its empty launchers did not become Ready; `explain` of the node says why"
                 self._cluster.history.place_failed(pool.key, why, now)
+            elif desired and found:  # A pause keeps the pool from growing and shrinking in a loop.
+                index(self._due, pool.key.namespace, desired.id, False)
+                self._retries.set(desired.id, now + _RETRY_SECONDS_OF_AUTO, -1)
             self._set_waiting(pool, None)
         return None
 

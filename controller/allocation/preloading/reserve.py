@@ -18,7 +18,7 @@ from controller.state.cluster import Cluster, OptionalApi
 from controller.state.node_state import NodeState
 from controller.state.roles import Role
 
-IN_LINE = Blocked("it waits for its turn, as other loads are running", Until.SOON)
+IN_LINE = Blocked("it waits for its turn, as other loads are under way", Until.SOON)
 
 _FREE_PART = 0.25
 # A requester that free GPUs did not help waits for something else.

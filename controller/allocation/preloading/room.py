@@ -46,7 +46,7 @@ def make_room(
     victims = capacity.trim(state, after, worths)
     kept = [each for each in after if each not in victims]
     is_within_share = capacity.is_within_even_share(state, kept, namespace, choice.may_get)
-    lowest_spared = Tier.STAGED_AUTO if desired.staged else Tier.STAGED_DECLARED
+    lowest_spared = Tier.STAGED_DECLARED if desired.declared else Tier.STAGED_AUTO
     for victim in victims:
         is_expendable = on.may_trim and worths.get(victim.pod.uid, NO_WORTH).tier < lowest_spared
         if not (is_expendable or (victim.pod.namespace != namespace and is_within_share)):
@@ -111,13 +111,26 @@ def _over_budget(
         namespaces = len({namespace, *(each.pod.namespace for each in idle)})
         of_others = min(of_others, budget * (namespaces - 1) // namespaces)
     else:
-        fixed = [each for each in own if each not in empties[: len(added)]]
+        # Empty launchers give way, all but one.
+        fixed = [each for each in own if each not in empties[1:]]
     request = max((memory_of(each.pod.requests) for each in empties), default=0)
     new = len(added) * max(desired.profile.size.amount, request)
     if of_others + sum(map(capacity.idle_memory, fixed)) + new <= budget:
         return None
     text = f"it would pass the node's idle memory budget of {format_memory(budget)}"
     return Blocked(text, limit=Limit.IDLE_BUDGET)
+
+
+def budget_holds(state: NodeState, namespace: str, empty_launchers: int) -> bool:
+    """Whether the idle memory budget has room for so many of the namespace's empty launchers."""
+    if state.idle_memory_budget is None:
+        return True
+    idle = [each for each in state.launchers if each.pod.idle and each.role is not Role.ENDING]
+    own = [each for each in idle if each.pod.namespace == namespace]
+    others = (x for x in idle if not (x in own and x.is_empty and x.role is not Role.LOADING))
+    request = max((memory_of(each.pod.requests) for each in own), default=0)
+    needed = sum(map(capacity.idle_memory, others)) + empty_launchers * request
+    return needed <= state.idle_memory_budget
 
 
 def is_declared(worth: Worth | None) -> bool:

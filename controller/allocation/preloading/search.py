@@ -11,7 +11,7 @@ from controller.allocation.preloading.desired import DesiredSpares
 from controller.allocation.preloading.loads import Blocked, Candidate, Load, Until
 from controller.allocation.preloading.placement import place
 from controller.allocation.preloading.pool import PoolId, Pools
-from controller.allocation.preloading.reserve import IN_LINE, Reserve
+from controller.allocation.preloading.reserve import Reserve
 from controller.allocation.preloading.spares import SpareIndex, instances_of
 from controller.model.duration import format_time
 from controller.model.preloaders import Preloader
@@ -95,7 +95,7 @@ class LoadSearch:
         read: set[str] = set()
         for node in (each for each in in_order if each in nodes and each not in read):
             read.add(node)
-            found: Load | Blocked = IN_LINE
+            found: Load | Blocked = Blocked("another load waits for launchers there", Until.SOON)
             if PoolId(desired.key(node), desired.staged) not in self._pools.reserved:
                 found = self.place_on(desired, node, now)
             if isinstance(found, Load):

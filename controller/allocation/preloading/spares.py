@@ -177,6 +177,8 @@ class SpareIndex:
                     lacking -= is_free
                     if not (desired.declared or desired.staged or is_cover):
                         auto_memory += instance.size.amount
+                if spares.model in state.awaited and not spares.staged:
+                    tier = Tier.AWAITED
                 k = elsewhere.covers + 1 if is_cover else elsewhere.sleepers + len(seen)
                 before = worths.get(launcher.pod.uid, NO_WORTH)
                 worths[launcher.pod.uid] = Worth(max(tier, before.tier), before.value + value / k)

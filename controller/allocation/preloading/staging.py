@@ -140,7 +140,11 @@ class Stagings:
         """
         index, profiles = self._index, self._cluster.profiles
         staged = (index.desired[each] for each in index.by_config.get(config, ()) if each.staged)
-        working = (x for x in staged if not self._failure(index.desired[SpareId(x.model.ref)]))
+
+        def works(live: SpareId) -> bool:
+            return index.total(live).sleepers > 0 or not self._failure(index.desired[live])
+
+        working = (each for each in staged if works(SpareId(each.model.ref)))
         return sorted(working, key=lambda x: (not x.declared, -profiles.value(x.model, now), x.id))
 
     def _failure(self, desired: DesiredSpares) -> str:

@@ -2,6 +2,9 @@
 
 from collections import Counter
 
+from msgspec import structs
+
+from controller.allocation.capacity import sleepers_per_gpu
 from controller.allocation.preloading.loads import SIGNATURE_SECONDS
 from controller.engine.context import Context, LogLine
 from controller.launcher.template import memory_limit
@@ -14,6 +17,7 @@ from controller.model.quantity import format_memory
 from controller.model.server_configs import ServerConfig
 from controller.planning import loads
 from controller.planning.events import EventRecord
+from controller.state.node_state import node_state
 
 _FAILED = "PreloadFailed"
 
@@ -79,10 +83,24 @@ class LoadResults:
             self.counts.update((config, each.status) for each in report.results)
         if pod.sleepers():
             self._learn(pod, report)
+            state = node_state(self._cluster, self._cluster.types.nodes[job.node])
+            settings = state.gpu_settings.get(pod.namespace)
+            if settings and not sleepers_per_gpu(settings) and not pod.v1_loads:
+                # Only now do we know that the GPUs have no room, so the launchers are not revealed.
+                self._cluster.preloads.stopping[pod.ref] = now
+        self._note_free_gpus(pod, report)
         if report.node_fault:
             self._node_failed(pod, report.node_fault, now)
         else:
             self._note_results(pod, report, now)
+
+    def _note_free_gpus(self, pod: Preloader, report: Report) -> None:
+        """Notes that the GPUs which the preloader had are not those of older workloads."""
+        others = self._history.other_pods.get(pod.job.node)
+        if others and others.gpus and pod.created >= others.gpus_since:
+            gpus = tuple(sorted({*others.not_theirs, *report.gpus}))[:64]
+            self._history.other_pods[pod.job.node] = structs.replace(others, not_theirs=gpus)
+            self._history.touch()
 
     def _note_results(self, pod: Preloader, report: Report, now: float) -> None:
         launchers = {each.uid: each for each in self._cluster.launchers(pod.key)}
@@ -98,7 +116,8 @@ class LoadResults:
                 )
                 self._history.suspect(pod.key, gpus, now)
                 self._model_failed(pod, why, now)
-        is_idle = all(each.status is Status.SKIPPED for each in report.results)
+        was_needed = any(pod.job.assign([*report.gpus])) or not report.gpus
+        is_idle = was_needed and all(each.status is Status.SKIPPED for each in report.results)
         if is_idle and not pod.terminating:
             said = next(filter(None, (each.message for each in report.results)), "it gave no cause")
             self._node_failed(pod, f"the preloader loaded nothing: {said}", now)

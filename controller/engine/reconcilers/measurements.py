@@ -12,7 +12,9 @@ from controller.state.profiles import SizeSource
 # A sample from the very second of the sleep may have been taken before its end.
 _SETTLING_SECONDS = 5.0
 # metrics-server takes a sample every 15 to 60 s.
-_FIRST_RETRY, _LONGEST_RETRY = 20.0, 6 * 3600.0
+_FIRST_RETRY, _LONGEST_RETRY = 12.0, 6 * 3600.0
+# An absent API and a Pod that is not sampled yet both give 404. The fourth attempt is after 84 s.
+_ATTEMPTS_BEFORE_A_GUESS = 4
 
 
 class Measurements:
@@ -32,7 +34,6 @@ class Measurements:
         config, digest = _model_of(scope)
         if not self._cluster.inventory.holders(config.namespace, digest):
             self._retries.pop(scope, None)
-            self._sleepers.asked.discard((config, digest))
         if self._sample(scope) is None:
             return Work()
         due_at = self._retries.get(scope, (0, now))[1]
@@ -46,24 +47,19 @@ class Measurements:
         scope, request, cluster = outcome.write.scope, outcome.write.request, self._cluster
         assert isinstance(scope, Subject) and isinstance(request, ReadMemory)
         config, digest = _model_of(scope)
-        if (config, digest) not in self._sleepers.asked:
-            self._sleepers.asked.add((config, digest))
-            cluster.history.relearnt.add((config, digest))
-        held, size = (
-            cluster.inventory.instances(request.launcher),
-            cluster.profiles.size(config, digest),
-        )
+        held, failure = cluster.inventory.instances(request.launcher), outcome.failure
         is_fresh = len(held) == 1 and outcome.sampled_at >= held[0].last_used + _SETTLING_SECONDS
-        # A figure below what the log allows cannot include the pinned memory.
-        is_possible = size.source is SizeSource.DECLARED or outcome.memory >= size.least
-        if outcome.failure is None and is_fresh and is_possible and outcome.memory >= MIB:
-            cluster.history.learn(
-                config, digest, measured_mebibytes=min(outcome.memory // MIB, 2**26)
-            )
+        if not failure and is_fresh and cluster.profiles.could_be(config, digest, outcome.memory):
+            mebibytes = min(outcome.memory // MIB, 2**26)
+            cluster.history.learn(config, digest, measured_mebibytes=mebibytes)
             self._retries.pop(scope, None)
-        else:
-            attempts = self._retries.get(scope, (0, now))[0] + 1
-            self._retries[scope] = attempts, now + doubling(attempts, _FIRST_RETRY, _LONGEST_RETRY)
+            return None
+        attempts = self._retries.get(scope, (0, now))[0] + 1
+        self._retries[scope] = attempts, now + doubling(attempts, _FIRST_RETRY, _LONGEST_RETRY)
+        if held and (
+            attempts >= _ATTEMPTS_BEFORE_A_GUESS or (failure and failure.lacks_permission)
+        ):
+            cluster.history.learn(config, digest, is_unmeasurable=True)
         return None
 
     def _sample(self, scope: Subject) -> Launcher | None:

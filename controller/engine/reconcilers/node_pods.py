@@ -6,6 +6,8 @@ that have sleepers, up to a fixed rate.
 
 import math
 
+from msgspec import structs
+
 from controller.allocation.giving_way import NodePods
 from controller.engine.context import Context, LogLine, Retry
 from controller.engine.scheduling.scheduler import Work
@@ -99,7 +101,10 @@ class NodePodLists:
 
     def _note_others(self, node: str, others: OtherPods) -> None:
         history = self._cluster.history
-        if (before := history.other_pods.get(node, NO_OTHER_PODS)) == others:
+        before = history.other_pods.get(node, NO_OTHER_PODS)
+        if others.gpus and others.gpus_since <= before.gpus_since:
+            others = structs.replace(others, not_theirs=before.not_theirs)
+        if before == others:
             return
         put(history.other_pods, node, None if others == NO_OTHER_PODS else others)
         if (before.gpus, before.memory // _MEMORY_STEP) != (

@@ -55,6 +55,7 @@ class Preloaders:
         )
         self._unsent: dict[Ref, Manifests] = {}
         self._deleted: set[Ref] = set()
+        self._ended_at: dict[Ref, float] = {}  # when this leader first saw that each had ended
         self._requesters_changed = False
 
     def wake_at(self) -> float | None:
@@ -124,7 +125,7 @@ class Preloaders:
             hidden = [each for each in cached if each.preloader == pod.name]
             until = self._stopping[pod.ref] + _LAUNCHERS_FIRST_SECONDS
         else:
-            until = max(pod.reported_at, pod.created) + 2 * SIGNATURE_SECONDS
+            until = self._ended_at.setdefault(pod.ref, now) + 2 * SIGNATURE_SECONDS
         if hidden and now < until:
             return Work(None, until)
         return Work(Priority.WAITING_REQUESTER if pod.is_active else Priority.CONTROL)
@@ -217,6 +218,7 @@ class Preloaders:
             self._mark(ref)
         else:
             self._deleted.discard(ref)
+            self._ended_at.pop(ref, None)
             self._unsent.pop(ref, None)
 
     def _reindex(self, old: Preloader | None, new: Preloader | None, now: float) -> None:
