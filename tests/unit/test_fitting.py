@@ -215,6 +215,7 @@ def test_a_namespace_gets_its_even_share_from_one_that_has_declared_all_the_room
 def test_the_instances_on_a_node_stay_within_nine_tenths_of_its_memory_from_their_bind_on():
     fleet = roomy(Fleet(1, 8, memory="110Gi", limit="33Gi"))
     served(fleet, "abc")
+    fleet.after(30)
     assert fleet.asleep() == ["a", "b", "c"]
     fleet.set_model("d", sleep_memory="31Gi")
     fleet.arrive("d")

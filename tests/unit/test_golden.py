@@ -70,7 +70,7 @@ def test_the_inventory_is_read_and_written_as_it_was(commit):
         assert json.loads(encode_inventory(inventory)) == written
 
 
-@pytest.mark.parametrize(("commit", "is_hidden"), [("3bd66e9", False), ("7085c61", True)])
+@pytest.mark.parametrize(("commit", "is_hidden"), [("3bd66e9", False), ("0.4.0", True)])
 def test_a_load_is_followed_from_its_job_to_its_sleeper(commit, is_hidden):
     pods = {pod["metadata"]["uid"]: decoded(pod) for pod in stored("Pod", commit)}
     (running,) = (each for each in pods.values() if isinstance(each, Preloader))

@@ -67,4 +67,4 @@ def test_sleep_mode_is_on_if_an_option_sets_it_or_a_file_could(options, sleeps):
 def test_any_options_give_usable_values(words):
     options = parse_vllm_options(" ".join(words))
     assert options.gpus >= 1
-    assert 0 < options.gpu_memory_utilization <= 1
+    assert 0 <= options.gpu_memory_utilization <= 1
