@@ -30,7 +30,8 @@ class DeviceOffers:
     """Kept by node, so that a bind or an unbind costs the same in a fleet of any size."""
 
     def __init__(self, cluster: Cluster) -> None:
-        self.changes = 0
+        self.changed: set[Ref | None] = set()
+        """The arguments for which `expression` may have changed, until they are taken."""
         self._cluster = cluster
         self._by_node: dict[str, _Offer] = {}
         self._asleep: dict[Ref, dict[str, tuple[str, ...]]] = {}  # by model, then by node
@@ -48,15 +49,16 @@ class DeviceOffers:
         before, after = self._by_node.get(node), self._offer(node)
         if before == after:
             return
-        self.changes += 1
         put(self._by_node, node, after)
         old, new = (each.asleep if each else {} for each in (before, after))
         for model in {*old, *new}:
             if old.get(model) != new.get(model):
+                self.changed.add(model)
                 by_node = self._asleep.setdefault(model, {})
                 by_node.pop(node, None)
                 put(by_node, node, new.get(model))
                 put(self._asleep, model, by_node or None)
+        self.changed.add(None)
         if before and before.uncrowded:
             del self._uncrowded[before.rank][node]
             put(self._uncrowded, before.rank, self._uncrowded[before.rank] or None)
@@ -78,13 +80,14 @@ class DeviceOffers:
         in_use, launchers = cluster.gpus.taken(node), list(cluster.occupancy.launchers_on(node))
         sleepers = (x for each in launchers for x in cluster.inventory.sleepers(each) or ())
         crowd = Counter(gpu for each in sleepers for gpu in each.gpus)
-        steered = [each for each in launchers if cluster.is_steered(each.key)]
+        keys = list(filter(cluster.is_steered, cluster.occupancy.keys_on(node)))
+        steered = [each for key in keys for each in cluster.occupancy.launchers(key)]
         # All namespaces share the uncrowded class, so one alone cannot take a node out of it.
         faults = [cluster.history.node_faults.of(node, each.namespace) for each in steered]
         if faults and all(each and each.is_avoided for each in faults):
             return None
-        has_warm, asleep = any(is_warm(cluster, each) for each in steered), {}
-        for model, found in reachable(cluster, steered, in_use).items():
+        warm, asleep = [each for each in steered if is_warm(cluster, each)], {}
+        for model, found in reachable(cluster, warm, in_use).items():
             sets = [x.instance.gpus for x in found if {*x.instance.gpus} <= {*listed}]
             # A claim takes any GPUs of a class, so of sets that it could mix only one is offered.
             exact = max(sets, key=len, default=())
@@ -94,7 +97,7 @@ class DeviceOffers:
         fewest = min((crowd[gpu] for gpu in free), default=0)
         return _Offer(
             asleep,
-            (not has_warm, fewest),
+            (not warm, fewest),
             tuple(gpu for gpu in free if crowd[gpu] == fewest),
         )
 

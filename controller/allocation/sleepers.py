@@ -36,6 +36,13 @@ def out_of_reach(
         return "its load is ending"
     if not is_warm(cluster, launcher):
         return "its launcher is not of the current template"
+    return _why_not_wakeable(cluster, launcher, sleeper, taken)
+
+
+def _why_not_wakeable(
+    cluster: Cluster, launcher: Launcher, sleeper: Instance, taken: Container[str]
+) -> str:
+    """Returns why no requester can wake this sleeper of a warm launcher, or nothing if one can."""
     if not cluster.inventory.models_of(launcher, sleeper):
         return "no InferenceServerConfig has its modelServerConfig any more"
     if fault := cluster.history.node_faults.of(launcher.node, launcher.namespace):
@@ -48,13 +55,13 @@ def out_of_reach(
 
 
 def reachable(
-    cluster: Cluster, launchers: Iterable[Launcher], taken: Container[str]
+    cluster: Cluster, warm: Iterable[Launcher], taken: Container[str]
 ) -> dict[Ref, list[Sleeper]]:
-    """Returns the sleepers in reach, under each InferenceServerConfig that they count for."""
+    """Returns the sleepers in reach in warm launchers, under each model that they count for."""
     found: dict[Ref, list[Sleeper]] = {}
-    for launcher in launchers:
+    for launcher in warm:
         for instance in cluster.inventory.sleepers(launcher) or ():
-            if not out_of_reach(cluster, launcher, instance, taken):
+            if not _why_not_wakeable(cluster, launcher, instance, taken):
                 for model in cluster.inventory.models_of(launcher, instance):
                     found.setdefault(model.ref, []).append(Sleeper(launcher, instance))
     return found
@@ -74,8 +81,9 @@ def steering_labels(
         return labels
     gpus = cluster.gpus.of(key.node)
     for model, sleepers in reachable(cluster, warm, gpus.taken | gpus.preloading).items():
+        asleep = names.asleep_label(model.name)
         for each in sleepers:
-            labels[each.launcher.uid].add(names.asleep_label(model.name))
+            labels[each.launcher.uid].add(asleep)
         # Under DRA, the DeviceClass leads to the GPU.
         is_plugin = gpus.assignment is GpuAssignment.DEVICE_PLUGIN
         if is_plugin and gpus.hot_starts([each.instance for each in sleepers]):

@@ -28,14 +28,16 @@ class DeviceClasses:
     def __init__(self, context: Context) -> None:
         self._context, self._cluster = context, context.cluster
         self._offers = context.allocator.devices
-        self._offers_seen, self._refreshed_at = 0, -math.inf
+        self._refreshed_at = -math.inf
+        self._postponed: set[str] = set()
+        """The classes to plan once every node is allocated."""
         self._outdated: dict[str, int] = {}
         """Versions that we have written over, or that admission refused a patch of."""
         self._warnings: dict[str, str] = {}  # by class, or by "" for all
 
     @property
     def wake_at(self) -> float | None:
-        is_behind = self._offers_seen != self._offers.changes
+        is_behind = self._postponed or self._offers.changed
         return self._refreshed_at + _GATHER_SECONDS if is_behind else None
 
     def changed(self, name: str) -> None:
@@ -46,15 +48,16 @@ class DeviceClasses:
             problem = self._cluster.problem_with(OptionalApi.DEVICES, "")
             self._warn("", f"device steering is off: {problem}" if problem else "")
             self._outdated.clear()
-            self._offers_seen = -1
+            self._postponed.update(self._cluster.device_classes)
 
     def refresh(self, now: float) -> None:
-        """Has every class planned if the offers have changed."""
+        """Has the classes planned whose offers have changed."""
         gathering = self._refreshed_at <= now < self._refreshed_at + _GATHER_SECONDS
         if self.wake_at is not None and not gathering and not self._context.allocator.has_work:
-            self._offers_seen, self._refreshed_at = self._offers.changes, now
-            for name in self._cluster.device_classes:
-                self.changed(name)
+            for name, each in self._cluster.device_classes.items():
+                if name in self._postponed or each.asleep in self._offers.changed:
+                    self.changed(name)
+            self._postponed, self._offers.changed, self._refreshed_at = set(), set(), now
 
     def plan(self, scope: Subject, cause: Priority, now: float) -> Work:
         return Work(Priority.CONTROL if self._new_selector(scope.name) else None)
@@ -99,7 +102,7 @@ class DeviceClasses:
             return ""
         namespaces = [steered.asleep[0]] if steered.asleep else cluster.served
         if context.allocator.has_work:
-            self._offers_seen = -1  # Look again once every node is allocated.
+            self._postponed.add(name)
             return ""
         is_known = any(map(context.synced, namespaces))
         if not is_known or cluster.problem_with(OptionalApi.DEVICES, "") is not None:
