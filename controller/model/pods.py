@@ -8,7 +8,7 @@ from msgspec import Struct
 from controller.model import names, pod_wire
 from controller.model.duration import epoch
 from controller.model.instances import Binding, Instance, decode_binding, decode_saved
-from controller.model.names import Key
+from controller.model.names import Key, Ref
 from controller.model.nodes import Toleration
 from controller.model.placements import Labels
 from controller.model.preloaders import Preloader, decode_preloader
@@ -99,6 +99,10 @@ class Launcher(Struct, frozen=True, gc=False):
     @property
     def key(self) -> Key:
         return Key(self.namespace, self.node, self.config)
+
+    @property
+    def config_ref(self) -> Ref:
+        return Ref(self.namespace, self.config)
 
     @property
     def live(self) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Container, Mapping
+from functools import cached_property
 
 import msgspec
 from msgspec import Struct
@@ -47,7 +48,7 @@ class PreloadOptions(Struct, frozen=True):
         return self.scheduled_spares if is_open else self.spares
 
 
-class ServerConfig(Struct, frozen=True):
+class ServerConfig(Struct, frozen=True, dict=True):
     namespace: str
     name: str
     config: str
@@ -65,11 +66,11 @@ class ServerConfig(Struct, frozen=True):
     has_sleep_mode: bool = True
     """Its options turn vLLM's sleep mode on, or name a file that could."""
 
-    @property
+    @cached_property
     def ref(self) -> Ref:
         return Ref(self.namespace, self.name)
 
-    @property
+    @cached_property
     def config_ref(self) -> Ref:
         return Ref(self.namespace, self.config)
 

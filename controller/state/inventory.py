@@ -88,11 +88,11 @@ class Inventory:
         return model if model and model.is_served_by(binding, self.pool_of(launcher)) else None
 
     def pool_of(self, launcher: Launcher) -> tuple[int, ...]:
-        config = self._configs.get(launcher.key.config_ref)
+        config = self._configs.get(launcher.config_ref)
         return config.ports if config else ()
 
     def models_with(self, config: Ref, digest: str) -> list[ServerConfig]:
-        return self._models.get((*config, digest), [])
+        return self._models.get((config.namespace, config.name, digest), [])
 
     def instances(self, launcher: Launcher) -> tuple[Instance, ...]:
         """Returns all that take room in the launcher, awake or asleep.
@@ -103,7 +103,7 @@ class Inventory:
             return ()
         if contents.running is None:
             return contents.known
-        if contents.is_awake_gone and contents.awake and not contents.has_stopped:
+        if contents.awake and contents.is_awake_gone and not contents.has_stopped:
             return (*contents.running, *(x for x in contents.known if x.id == contents.awake))
         return contents.running
 
@@ -119,6 +119,8 @@ class Inventory:
 
     def has_failed_wake(self, launcher: Launcher, instance: Instance) -> bool:
         """Whether the model has a sleeper on this node that did not wake, and has not since."""
+        if not self._unwakeable:
+            return False
         return (launcher.key, launcher.template_hash, instance.digest) in self._unwakeable
 
     def names_in(self, launcher: Launcher) -> tuple[str, ...]:

@@ -20,9 +20,10 @@ from controller.state.cluster import Cluster
 from controller.state.gpus import NodeGpus
 from controller.state.node_faults import NodeFault
 from controller.state.profiles import Size
-from controller.state.roles import Role, role_in
+from controller.state.roles import Role, current_hash, role_of
 
 DEFAULT_GPU_MEMORY = 80 * GIB
+_IDLE_ROLES = (Role.CURRENT, Role.OLD, Role.STAGED)
 
 
 class InstanceState(Struct, frozen=True, gc=False):
@@ -110,7 +111,9 @@ class NodeState(Struct, frozen=True):
 def node_state(cluster: Cluster, node: Node) -> NodeState:
     keys = sorted(cluster.keys_on(node.name))
     launchers = tuple(
-        _launcher_state(cluster, each) for key in keys for each in cluster.launchers(key)
+        state
+        for key in keys
+        for state in map(_KeyReader(cluster, key).state_of, cluster.launchers(key))
     )
     own = {(each.pod.namespace, each.pod.uid) for each in launchers if each.pod.is_on_node}
     gpus = cluster.gpus.of(node.name)
@@ -155,71 +158,81 @@ def _asks_for_its_gpus(pod: Preloader, gpus: NodeGpus) -> bool:
     return {*pod.job.expected} <= {*gpus.uuids} if pod.job.expected else not pod.lacks_gpus
 
 
-def _launcher_state(cluster: Cluster, launcher: Launcher) -> LauncherState:
-    inventory, preloader = cluster.inventory, cluster.preloads.of(launcher)
-    role = Role.ENDING if launcher.uid in inventory.leaving else role_in(cluster, launcher)
-    if preloader and preloader.is_active and launcher.idle and role is not Role.ENDING:
-        role = Role.LOADING  # If it is not hidden yet, it is about to be.
-    generation = _generation(cluster, launcher, role)
-    if launcher.finished:
-        return LauncherState(launcher, role, generation, is_known=False, is_broken=True)
-    if not launcher.is_on_node:  # Whatever its annotations say, it has no instance here.
-        return LauncherState(launcher, role, generation, is_known=False)
-    contents = inventory.contents.get(launcher.uid)
-    held, memory = inventory.instances(launcher), cluster.profiles.held_by(launcher)
-    if role is Role.LOADING and preloader and not held:
-        model = preloader.job.model
-        held = (Instance("", model.name, model.digest, preloader.job.expected, 0, 0),)
-        memory = cluster.profiles.size(launcher.key.config_ref, model.digest).amount
-    awake = {contents.awake} if contents else set()
-    if role is Role.LOADING:
-        awake = {each.id for each in held}
-    instances = tuple(_instance_state(cluster, launcher, x, asleep=x.id not in awake) for x in held)
-    revision = cluster.revisions.get(launcher.key.config_ref)
-    is_trimmed = (
-        revision is not None
-        and revision.usable
-        and revision.options.is_steered
-        and names.MAX_SLEEPERS_PER_GPU not in revision.options.errors
-    )
-    is_known = inventory.sleepers(launcher) is not None
-    has_died = launcher.out_of_memory or bool(contents and contents.has_stopped)
-    return LauncherState(
-        launcher,
-        role,
-        generation,
-        instances,
-        memory,
-        is_known,
-        is_broken=has_died and is_known and not instances,
-        may_go=is_trimmed and role in (Role.CURRENT, Role.OLD, Role.STAGED),
-    )
+class _KeyReader:
+    """Builds the states of one key's launchers, and looks up only once what they have in common."""
 
+    def __init__(self, cluster: Cluster, key: Key) -> None:
+        self._cluster, self._config = cluster, key.config_ref
+        self._live = live = cluster.revisions.get(self._config)
+        self._staging = cluster.templates.staging_of(self._config)
+        self._current_hash = current_hash(live, key.node)
+        self._staged_hashes = cluster.history.staged.get(self._config, ())
+        self._is_trimmed = (
+            live is not None
+            and live.usable
+            and live.options.is_steered
+            and names.MAX_SLEEPERS_PER_GPU not in live.options.errors
+        )
 
-def _generation(cluster: Cluster, launcher: Launcher, role: Role) -> Generation:
-    config = launcher.key.config_ref
-    live, staged = cluster.revisions.get(config), cluster.templates.staging_of(config)
-    if role is Role.CURRENT or (
-        role is not Role.OLD and live and live.hash == launcher.template_hash
-    ):
-        return Generation.LIVE
-    return Generation.STAGED if staged and staged.hash == launcher.template_hash else Generation.OLD
+    def state_of(self, launcher: Launcher) -> LauncherState:
+        inventory, profiles = self._cluster.inventory, self._cluster.profiles
+        preloader = self._cluster.preloads.of(launcher)
+        role = self._role(launcher, preloader)
+        generation = self._generation(launcher, role)
+        if launcher.finished:
+            return LauncherState(launcher, role, generation, is_known=False, is_broken=True)
+        if not launcher.is_on_node:  # Whatever its annotations say, it has no instance here.
+            return LauncherState(launcher, role, generation, is_known=False)
+        contents, held = inventory.contents.get(launcher.uid), inventory.instances(launcher)
+        is_loading, awake = role is Role.LOADING, contents.awake if contents else None
+        if is_loading and preloader and not held:
+            model = preloader.job.model
+            held = (Instance("", model.name, model.digest, preloader.job.expected, 0, 0),)
+            memory = profiles.size(self._config, model.digest).amount
+        else:
+            memory = profiles.held_by(launcher)
+        instances = tuple(
+            self._instance(launcher, each, asleep=not is_loading and each.id != awake)
+            for each in held
+        )
+        is_known = inventory.sleepers(launcher) is not None
+        has_died = launcher.out_of_memory or bool(contents and contents.has_stopped)
+        return LauncherState(
+            launcher,
+            role,
+            generation,
+            instances,
+            memory,
+            is_known,
+            is_broken=has_died and is_known and not instances,
+            may_go=self._is_trimmed and role in _IDLE_ROLES,
+        )
 
+    def _role(self, launcher: Launcher, preloader: Preloader | None) -> Role:
+        if launcher.uid in self._cluster.inventory.leaving:
+            return Role.ENDING
+        if preloader and preloader.is_active and launcher.idle:
+            return Role.LOADING  # If it is not hidden yet, it is about to be.
+        return role_of(launcher, self._current_hash, self._staged_hashes)
 
-def _instance_state(
-    cluster: Cluster, launcher: Launcher, instance: Instance, *, asleep: bool
-) -> InstanceState:
-    inventory = cluster.inventory
-    return InstanceState(
-        instance.digest,
-        instance.gpus,
-        cluster.profiles.size(launcher.key.config_ref, instance.digest),
-        tuple(each.ref for each in inventory.models_of(launcher, instance)),
-        asleep,
-        instance.last_used,
-        instance.uses,
-        inventory.has_failed_wake(launcher, instance),
-    )
+    def _generation(self, launcher: Launcher, role: Role) -> Generation:
+        live, staging, template = self._live, self._staging, launcher.template_hash
+        if role is Role.CURRENT or (role is not Role.OLD and live and live.hash == template):
+            return Generation.LIVE
+        return Generation.STAGED if staging and staging.hash == template else Generation.OLD
+
+    def _instance(self, launcher: Launcher, instance: Instance, *, asleep: bool) -> InstanceState:
+        inventory = self._cluster.inventory
+        return InstanceState(
+            instance.digest,
+            instance.gpus,
+            self._cluster.profiles.size(self._config, instance.digest),
+            tuple(each.ref for each in inventory.models_of(launcher, instance)),
+            asleep,
+            instance.last_used,
+            instance.uses,
+            inventory.has_failed_wake(launcher, instance),
+        )
 
 
 def _gpu_settings(cluster: Cluster, node: Node, keys: list[Key]) -> dict[str, GpuSettings]:

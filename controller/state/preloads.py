@@ -30,6 +30,8 @@ class Preloads:
 
         Only the launcher's own namespace counts, as another's Pod could claim anything.
         """
+        if launcher.node not in self._by_node:
+            return None
         found = [
             pod
             for pod in self.on(launcher.node)

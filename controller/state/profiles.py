@@ -78,13 +78,13 @@ class Profiles:
     def size(self, config: Ref, digest: str) -> Size:
         """Returns the size of an instance from the best source that we have."""
         facts = self._history.facts.get((config, digest), NO_FACTS)
+        if measured := facts.measured_mebibytes * MIB:
+            return Size(measured, SizeSource.MEASURED, measured)
         models = self._inventory.models_with(config, digest)
         backed_up, least, most = facts.backed_up_mebibytes * MIB, 0, 0
         if backed_up:
             gpus = facts.gpus or (models[0].gpus if models else 1)
             least, most = gpus * (backed_up + _OVERHEAD), gpus * (2 * backed_up + _OVERHEAD)
-        if measured := facts.measured_mebibytes * MIB:
-            return Size(measured, SizeSource.MEASURED, measured)
         sizes = (each.preload.sleep_memory or 0 for each in models)
         declared = max(sizes, default=facts.declared_mebibytes * MIB)
         revision = self._revisions.get(config)
@@ -106,14 +106,13 @@ class Profiles:
 
     def held_by(self, launcher: Launcher) -> int:
         """Returns the memory of the launcher's instances. Unknown contents count as one."""
-        config = launcher.key.config_ref
+        config, inventory = launcher.config_ref, self._inventory
         if (revision := self._revisions.get(config)) and not revision.options.is_steered:
             # It keeps no inventory, so a restart would change any other answer.
             return dict(launcher.requests).get(MEMORY, 0)
-        digests = [each.digest for each in self._inventory.instances(launcher)]
-        if launcher.models is Models.SOME and launcher.uid not in self._inventory.contents:
-            digests = [""]
-        return sum(self.size(config, digest).amount for digest in digests)
+        if launcher.models is Models.SOME and launcher.uid not in inventory.contents:
+            return self.size(config, "").amount
+        return sum(self.size(config, each.digest).amount for each in inventory.instances(launcher))
 
     def starts_an_hour(self, model: Ref, now: float) -> float:
         usage = self._history.usage.get(model)

@@ -43,6 +43,6 @@ def role_of(launcher: Launcher, current: str | None, staged_hashes: Container[st
 
 
 def role_in(cluster: Cluster, launcher: Launcher) -> Role:
-    config = launcher.key.config_ref
+    config = launcher.config_ref
     current = current_hash(cluster.revisions.get(config), launcher.node)
     return role_of(launcher, current, cluster.history.staged.get(config, ()))
