@@ -1,12 +1,12 @@
 """`make bench-engine`: the engine alone, with no API server and every feature on.
 
-Each node has 2 launchers of each of 4 steered configs, a ResourceSlice and a memory budget. One
-config is kept by a total. Plans take effect at once, and launchers are Ready as they are made.
+In the part `pool`, each node has 2 launchers of each of 4 steered configs, a ResourceSlice and a
+memory budget. One config is kept by a total. Plans take effect at once, and launchers are Ready as
+they are made. `learnt` has 1,000 models under `auto`, and `totals` has 20 totals on small nodes.
 """
 
 import argparse
 import gc
-import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
@@ -20,16 +20,15 @@ from controller.model import names
 from controller.model.annotations import Amount
 from controller.model.pods import Models
 from controller.planning.actions import Create, Delete
-from controller.simulation.loads import Arrival
-from controller.simulation.run import Simulation
-from tests.bench import report
-from tests.support.scenarios import BEGAN, scenario
+from tests.bench import learnt, report
+from tests.bench.learnt import peak_mib
 from tests.unit import builders
 from tests.unit.builders import NOW
 from tests.unit.pool import STEERED, Pool
 from tests.unit.test_sleepers import serve
 
 CONFIGS, PER_KEY, SAMPLES = ("c0", "c1", "c2", "c3"), 2, 100
+PARTS = ("learnt", "pool", "totals")
 ROWS = (
     ("Take in the fleet and plan every key", "start", "s"),
     ("Memory for it", "memory", "MiB"),
@@ -115,15 +114,6 @@ def timed_steps(engine):
     return seconds
 
 
-def declared(order, nodes=5000, models=1000):
-    """A simulated fleet fills, and is given a spare of each model."""
-    world = Simulation(scenario(nodes, 2, models, spares=1, gpu_order=order), BEGAN)
-    steps = timed_steps(world.engine)
-    world.play([Arrival(BEGAN + 7200, names.Ref("ns", "m0"), 1)])
-    held = sum(map(bool, world.engine.term.context.allocator.stock.held.values()))
-    return f"`{order}`: {held} of {models} have a spare; longest step {max(steps) * 1000:.0f} ms"
-
-
 def crowded(scale, budget):
     """Returns the CPU seconds and the longest step for 20 totals, on nodes with little room."""
     pool = Pool(idle_memory_budget=budget)
@@ -146,10 +136,6 @@ def crowded_table():
         figures = f"{free:.1f} s | {capped:.1f} s | {longest * 1000:.0f} ms"
         lines.append(f"| {300 * scale:,} | {4 * scale} | {figures} |")
     return "\n".join(lines)
-
-
-def peak_mib():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def measure(nodes):
@@ -175,18 +161,22 @@ def measure(nodes):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.bench.engine", description=__doc__)
-    parser.add_argument("--nodes", type=int, nargs="+", default=[500, 5000, 50_000])
+    parser.add_argument("--nodes", type=int, nargs="+", default=[500, 5000])
+    parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS, help="tables to print")
     parser.add_argument("--rounds", type=int, default=3, help="how often to measure each size")
     arguments = parser.parse_args()
     if min(arguments.nodes) < SAMPLES or arguments.rounds < 1:
         parser.error(f"give at least {SAMPLES} nodes and one round")
     sizes = sorted(set(arguments.nodes))
-    # One at a time, each in a new process, whose peak memory is then its own.
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        runs = list(pool.map(measure, sizes * arguments.rounds))
-    print(report.growth_table(ROWS, [[x for x in runs if x["nodes"] == size] for size in sizes]))
-    print(f"\n{crowded_table()}")
-    print("\n5,000 nodes, with 1,000 declared models:", *map(declared, ("random", "dra")), sep="\n")
+    for part, rows, of_size in (("learnt", learnt.ROWS, learnt.measure), ("pool", ROWS, measure)):
+        if part in arguments.parts:
+            # One at a time, each in a new process, whose peak memory is then its own.
+            with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+                runs = list(pool.map(of_size, sizes * arguments.rounds))
+            by_size = [[x for x in runs if x["nodes"] == size] for size in sizes]
+            print(report.growth_table(rows, by_size), end="\n\n", flush=True)
+    if "totals" in arguments.parts:
+        print(crowded_table())
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from controller.model.requesters import Requester
 from controller.planning.actions import Create
 from tests.unit.builders import NOW, config, launcher, node, policy
 from tests.unit.pool import ALL_LISTED, Pool
+from tests.unit.sleeping_fleet import SleepingFleet
 
 
 def dirtied_by(engine, old, new):
@@ -180,3 +181,28 @@ def test_a_step_does_a_bounded_slice_of_a_large_fleet():
         return max(calls)
 
     assert longest_step(3000) < 1.5 * longest_step(1000)
+
+
+def test_an_unbind_and_a_loads_end_cost_the_same_in_a_fleet_ten_times_as_large():
+    def calls(nodes):
+        fleet = SleepingFleet(nodes, models=12)
+        fleet.take_over()
+        # The first load shows how large the GPUs are, which concerns every node.
+        fleet.begin_load("first")
+        fleet.end_load("first")
+        launcher = fleet.wake("n0")
+        unbind = fleet.engine_calls_for(lambda: fleet.put_to_sleep(launcher))
+        fleet.begin_load("second")
+        return unbind, fleet.engine_calls_for(lambda: fleet.end_load("second"))
+
+    for small, large in zip(calls(8), calls(80), strict=True):
+        assert large < 1.5 * small
+
+
+def test_an_unbind_has_only_the_device_classes_planned_that_it_changes(monkeypatch):
+    fleet = SleepingFleet(4, models=24)
+    fleet.take_over()
+    launcher, planned = fleet.wake("n0"), set()
+    monkeypatch.setattr(fleet.engine.term.device_classes, "changed", planned.add)
+    fleet.put_to_sleep(launcher)
+    assert planned == {"ns.m0", "uncrowded"}
