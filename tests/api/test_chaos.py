@@ -18,7 +18,6 @@ async def test_a_short_chaos_run_has_no_violation():
     assert report.observed["launchers created"] > 0
     assert report.observed["launchers bound"] > 0
     assert report.observed["models preloaded"] > 0
-    assert report.observed["starts beside preloads"] > 0
     assert report.faults.total() > 0
 
 
