@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 
+import anyio
 from aiohttp import web
 
 from controller.sandbox.binaries import SandboxError
@@ -43,7 +44,9 @@ class Listeners:
             answer = partial(self._answer, uid, port)
             protocol = web.Server(answer, access_log=None, handler_cancellation=True)
             try:
-                server = await asyncio.get_running_loop().create_server(protocol, host, port)
+                # A cancellation in this call would leave the port open, with nobody to close it.
+                with anyio.CancelScope(shield=True):
+                    server = await asyncio.get_running_loop().create_server(protocol, host, port)
             except OSError as error:
                 raise SandboxError(
                     f"a simulated Pod cannot listen on {host}:{port}: {error.strerror}. That port "
