@@ -12,7 +12,7 @@ from pathlib import Path
 import uvloop
 
 from tests.bench import report
-from tests.bench.scenario import SKIPPABLE, STEPS, measure
+from tests.bench.scenario import SKIPPABLE, STEPS, measure, measure_sleepers
 from tests.support.reference import ROOT
 from tests.support.released import has_commit, program_in, unpack
 
@@ -42,12 +42,20 @@ parser.add_argument(
 )
 parser.add_argument("--rounds", type=int, default=1, help="how often to measure each side")
 parser.add_argument("--skip", nargs="+", default=[], choices=SKIPPABLE, help="steps to leave out")
+parser.add_argument("--only", nargs="+", choices=SKIPPABLE, help="steps to keep, with the fill")
+parser.add_argument(
+    "--sleepers", action="store_true", help="instead, take over sleepers of 1,000 models"
+)
 parser.add_argument("--churn-minutes", type=float, default=10, help="at the largest size only")
 parser.add_argument("--json", type=Path, default=Path("build/bench.json"), help="for the figures")
 parser.add_argument("--plot", type=Path, help="an image to draw; needs the plot extra")
 arguments = parser.parse_args()
 if min(arguments.nodes) < 50:
     parser.error("--nodes: the smallest fleet is 50")
+if arguments.sleepers and arguments.command:
+    parser.error("--sleepers: only our own populator preloads")
+if arguments.only:
+    arguments.skip += [each for each in SKIPPABLE if each not in arguments.only]
 if arguments.rounds < 1:
     parser.error("--rounds: give 1 or more")
 if arguments.against and not has_commit(arguments.against):
@@ -76,7 +84,9 @@ def measure_once(side, program, nodes, number):
         skip += ["bare_fill"]
     takeovers = arguments.rounds if is_large(nodes) else 1
     figures = uvloop.run(
-        measure(command, nodes, churn, say, program=program, skip=skip, takeovers=takeovers)
+        measure_sleepers(command, nodes, say)
+        if arguments.sleepers
+        else measure(command, nodes, churn, say, program=program, skip=skip, takeovers=takeovers)
     )
     runs.append(figures | {"side": side, "round": number})
     arguments.json.write_text(json.dumps(runs, indent=1))

@@ -30,6 +30,9 @@ ROWS = (
     ("Peak memory with every feature on", "all_features_mib", "MiB"),
     ("… its longest stall", "all_features_stall", "ms"),
     ("… staged Pods in it", "staged_pods", ""),
+    ("Taking over sleepers of 1,000 models, until all are counted", "sleepers_start", "s"),
+    ("… peak memory, relist included", "sleepers_mib", "MiB"),
+    ("… longest stall", "sleepers_stall", "ms"),
     ("Longest event-loop stall", "longest_stall", "ms"),
     ("CPU at rest, of one core", "rest_cpu", "%"),
     ("The command `--help`", "help", "ms"),
@@ -125,6 +128,8 @@ def goals_table(runs):
         ("Peak memory", last.get("peak_mib"), 200, "MiB"),
         ("Peak memory with every feature on", last.get("all_features_mib"), 200, "MiB"),
         ("Longest stall with every feature on", last.get("all_features_stall"), 0.25, "ms"),
+        ("Peak memory with 1,000 models", last.get("sleepers_mib"), 256, "MiB"),
+        ("Longest stall with 1,000 models", last.get("sleepers_stall"), 0.25, "ms"),
         ("Takeover ÷ restart", _ratio(last.get("takeover"), last.get("restart")), 0.1, "times"),
         (
             f"Median repair ÷ that at {small['nodes']} nodes",

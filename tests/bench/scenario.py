@@ -15,10 +15,10 @@ from controller.sandbox import objects
 from controller.sandbox.admin import concurrently, connect
 from controller.sandbox.control_plane import control_plane
 from controller.sandbox.objects import FMA, LAUNCHERS
-from tests.bench import baselines, features, fleet
+from tests.bench import baselines, features, fleet, sleepers
 from tests.bench.arrivals import arrivals, count_pods, seconds_between_counts, start_launchers
 from tests.bench.steal import Steal
-from tests.bench.subject import Subject
+from tests.bench.subject import STALL, Subject
 from tests.support.replica import samples, total
 from tests.support.waiting import background, eventually
 from tests.support.world import run_program
@@ -26,7 +26,6 @@ from tests.support.world import run_program
 REPAIRS, RESTARTS, MISSING, EDITS, UPDATES, REQUESTERS = 500, 3, 20, 9, 1000, 40
 REST_SECONDS = 30
 COMMAND_RUNS = 5
-STALL = "fma_populator_longest_stall_seconds"
 MEMORY = Path("/dev/shm")
 STEPS = (
     *("fill", "add_statuses", "commands", "restart", "handover", "takeover", "repair"),
@@ -37,12 +36,12 @@ SKIPPABLE = ("bare_fill", *STEPS[2:])
 
 
 @asynccontextmanager
-async def _cluster(nodes):
+async def _cluster(nodes, build=fleet.build):
     async with (
         control_plane(scheduling=False, parent=MEMORY if MEMORY.is_dir() else None) as plane,
         connect(plane.api.kubeconfig(), fleet.NAMESPACE) as admin,
     ):
-        await fleet.build(admin, nodes)
+        await build(admin, nodes)
         yield plane, admin
 
 
@@ -85,6 +84,13 @@ async def measure(command, nodes, churn_seconds, say, *, program=None, skip=(), 
         finally:
             if scenario.subject:
                 scenario.subject.kill()
+
+
+async def measure_sleepers(command, nodes, say):
+    say("building a fleet full of sleepers")
+    async with _cluster(nodes, sleepers.build) as (plane, admin):
+        say("taking it over")
+        return {"nodes": nodes} | await sleepers.measure(command, plane, admin, nodes, say)
 
 
 class Scenario:

@@ -9,6 +9,8 @@ from tests.bench.fleet import NAMESPACE
 from tests.support.replica import fetch, samples, total
 from tests.support.waiting import eventually
 
+STALL = "fma_populator_longest_stall_seconds"
+
 
 class Subject(Process):
     def __init__(self, command, plane):
@@ -33,9 +35,9 @@ class Subject(Process):
         lines = Path(f"/proc/{self.pid}/status").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
-    async def metric(self, name):
+    async def metric(self, name, **labels):
         """None if the subject has no such metric."""
-        return total(samples((await fetch(self.port, "/metrics"))[1]), name)
+        return total(samples((await fetch(self.port, "/metrics"))[1]), name, **labels)
 
     async def ready(self):
         return (await fetch(self.port, "/readyz"))[0] == 200
