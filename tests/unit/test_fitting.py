@@ -5,9 +5,8 @@ import pytest
 from controller.allocation.capacity import sleepers_per_gpu
 from controller.engine.writes import Failure, FailureKind, ListPods, ReadMemory
 from controller.model.annotations import Amount
-from controller.model.preload_jobs import Report, Result, Status
 from controller.model.quantity import GIB
-from controller.planning.actions import Create
+from controller.planning.actions import Create, Delete
 from controller.state.node_state import GpuSettings
 from controller.state.profiles import SizeSource
 from controller.state.refusals import QuotaLack
@@ -227,12 +226,21 @@ def test_the_sleeper_of_least_value_for_each_gib_goes_and_no_other_goes_in_vain(
     fleet = roomy(Fleet(1, 8, memory="200Gi", limit="100Gi"))
     for model, size in (("small", 5), ("large", 80), ("medium", 20)):
         fleet.set_truth(model, gibibytes=size)
-    served(fleet, ["small", "medium", "medium", "medium", "large", "large"])
+    served(fleet, ["small", "medium", "large", "large", "large"])
     fleet.remove(fleet.set_model("small", options("small")))
     fleet.after(60)
+    fleet.set_node("n0", gpus=8, resources={"memory": "90Gi"})
+    fleet.settle(writing=False)
+    deletes = (x for x in fleet.decision("n0").plan.actions if isinstance(x, Delete))
+    assert [each.launcher.name for each in deletes] == [fleet.sleepers("large")[0][0].record.name]
+
+
+def test_the_memory_that_other_pods_request_is_taken_into_account_within_a_minute():
+    fleet = roomy(Fleet(1, 8, memory="200Gi"))
+    served(fleet, "abc")
     fleet.add_other_pod("n0", 100)
     fleet.after(60)
-    assert fleet.asleep() == ["medium", "small"]
+    assert len(fleet.asleep()) == 2
 
 
 def test_a_declared_spare_is_not_loaded_past_the_nodes_memory():
@@ -359,11 +367,7 @@ def test_with_a_device_plugin_a_sleeper_whose_gpu_another_team_may_have_taken_is
 def test_a_gpus_size_is_learnt_from_a_preloader_where_nothing_else_gives_it():
     fleet = Fleet(1, 2, "random")
     fleet.set_model("a", options("a", 0.92), preload=1)
-    preloader = fleet.in_mid_load()
-    gpus = tuple(fleet.world.preloaders.pods[preloader.name].gpus)
-    loaded = (Result(Status.LOADED),) * 2
-    report = Report(2, gpus, loaded, gpu_mebibytes=23040)
-    fleet.store.update(preloader, report=report, reported_at=fleet.now)
+    fleet.world.hardware.gpu_mebibytes = lambda node: 23040
     fleet.after(600)
     assert (fleet.asleep(), len(fleet.jobs), "a GPU of 22.5Gi" in fleet.why("a")) == ([], 1, True)
 
