@@ -1,4 +1,4 @@
-"""One account of a node's room. Totals, the idle memory budget and giving way all read it."""
+"""Sums up what each key uses of one node, for totals, the idle memory budget and preemption."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -30,19 +30,19 @@ class Claim:
     def __init__(
         self, view: KeyView, staging: Revision | None, held: Mapping[str, int], now: float
     ) -> None:
-        """`held` is the memory of each launcher's instances, by UID."""
+        """`instance_memory` is the memory of each launcher's instances, by UID."""
         state, revision = view.state, view.state.revision
         assert state.node
         self.view, self.key, self._held = view, state.key, held
         self.requests: Requests = revision.dry_run.requests if revision else ()
-        """Of a new launcher."""
+        """The memory request of a new launcher."""
         self.size = memory_of(self.requests)
         kept = retention(view, now)
         has_template = bool(revision and not revision.malformed)
         holds = [hold for _, hold in (*kept.spare, *kept.old) if hold]
         self.hold_ends = [hold.until for hold in holds if hold.until]
         self.untouchable = not has_template or any(x.reason in _UNTOUCHABLE for x in holds)
-        """Someone's mistake is being waited out, so none of its launchers may go."""
+        """An invalid config, policy or option keeps all its launchers from being deleted."""
         is_open = (
             revision
             and revision.dry_run.verdict is not DryRunResult.DENIED
@@ -57,7 +57,7 @@ class Claim:
         self.wanted = max(view.asked - view.in_demand, len(self.current))
         """How many launchers it would have beyond its demand."""
         self.old: list[Launcher] = []
-        """Those that stand in for a replacement. With it they make one claim."""
+        """Old launchers that stay until a replacement is Ready. Each pair counts as one."""
         self.replaced: list[Launcher] = []
         """Old launchers in their rollback window."""
         for launcher, hold in kept.old:
@@ -68,11 +68,11 @@ class Claim:
         self.staging = staging if staging and staging.template and has_template else None
 
     def memory(self, launchers: Iterable[Launcher]) -> int:
-        """Returns what idle launchers count for: each its request, or what it holds if more."""
+        """Sums idle launchers' memory: for each its request, or its instances' size if larger."""
         return sum(max(memory_of(x.requests), self._held.get(x.uid, 0)) for x in launchers)
 
     def reserved(self, most_idle: int | None) -> Counter[str]:
-        """Returns what its launchers take of the node, now or once they all exist."""
+        """Returns the resources that the key's launchers will request once they all exist."""
         view, idle = self.view, self.wanted if self.can_grow else len(self.current)
         idle = idle if most_idle is None else min(idle, most_idle)
         new = idle + view.in_demand - len(view.bound)
@@ -83,7 +83,7 @@ class Claim:
 
 
 class NodeAccount:
-    """Every launcher on a node, of every config, namespace and template."""
+    """The usage of every key on a node, across all configs, namespaces and templates."""
 
     def __init__(
         self, cluster: Cluster, node: Node, desired_of: DesiredOf, room: NodeRoom, now: float

@@ -1,4 +1,4 @@
-"""The arithmetic of memory and GPUs: what a node's limits are, and which launchers must go.
+"""Works out a node's limits of memory and GPUs, and which launchers must go to meet them.
 
 A deletion loses all of a launcher's sleepers, so every rule here picks whole launchers.
 """
@@ -46,7 +46,7 @@ class Worth(NamedTuple):
 
 
 Worths = Mapping[str, Worth]
-"""By the launcher's UID. One that is absent is worth nothing."""
+"""By the launcher's UID. A launcher that is absent has `NO_SCORE`."""
 NO_WORTH = Worth()
 
 
@@ -63,7 +63,7 @@ def sleepers_per_gpu(settings: GpuSettings) -> int:
 
 
 def why_no_sleeper_fits(settings: GpuSettings) -> str:
-    """Returns nothing if a GPU has room for a sleeper."""
+    """Returns why a GPU has no room for any sleeper, or an empty string if it has."""
     if sleepers_per_gpu(settings):
         return ""
     needed = _GPU_MEMORY_OF_A_SLEEPER + _GPU_MEMORY_BEYOND_THE_SHARE
@@ -91,7 +91,7 @@ def sleepers_by_gpu(launchers: Iterable[LauncherState]) -> Counter[str]:
 
 
 def staying(state: NodeState) -> list[LauncherState]:
-    """Returns the launchers that hold anything, and are not on their way out."""
+    """Returns the launchers that have instances or use memory, and are not being deleted."""
     return [x for x in state.launchers if (x.instances or x.memory) and x.role is not Role.ENDING]
 
 
@@ -104,9 +104,9 @@ def crowded_gpus(state: NodeState, launchers: Collection[LauncherState]) -> dict
 
 
 def excess_memory(state: NodeState, launchers: Collection[LauncherState]) -> int:
-    """Returns by how much these launchers' instances pass the node's limit.
+    """Returns by how much these launchers' instances exceed the node's memory limit.
 
-    A load may use the margin until it has succeeded, so that one that fails costs no sleeper.
+    A running load may use the safety margin, so that a load that fails costs no sleeper.
     """
     if (limit := memory_limit_of(state)) is None:
         return 0
@@ -115,9 +115,9 @@ def excess_memory(state: NodeState, launchers: Collection[LauncherState]) -> int
 
 
 def without_early_guesses(state: NodeState) -> NodeState:
-    """Leaves out the memory of each lone instance whose guessed size may yet be measured.
+    """Returns the node without the memory of instances whose guessed size may yet be measured.
 
-    A guess can be several times too large, and must cost no sleeper that a measurement would keep.
+    A guess can be several times too large, and must not trim a sleeper that really fits.
     """
     early = [
         each
@@ -130,7 +130,7 @@ def without_early_guesses(state: NodeState) -> NodeState:
 
 
 def measurable(state: NodeState) -> list[LauncherState]:
-    """Returns the launchers whose memory is that of one sleeper, of a model not yet measured."""
+    """Returns the launchers with exactly one sleeper, whose model has not been measured yet."""
     return [
         each
         for each in state.launchers
@@ -149,7 +149,7 @@ def trim(
 ) -> dict[LauncherState, DeleteReason]:
     """Returns the idle launchers to delete, so that the rest of `launchers` fit the limits.
 
-    Only a namespace that has more than its even share loses any.
+    Only a namespace that has more than its even share loses launchers.
     """
     kept, victims = list(launchers), dict[LauncherState, DeleteReason]()
     for gpu in sorted(crowded_gpus(state, kept)):
@@ -212,9 +212,9 @@ def _memory_victim(
 def _shares_of_gpu(
     state: NodeState, gpu: str, launchers: Iterable[LauncherState]
 ) -> dict[str, float]:
-    """Returns what each namespace has of the GPU, as a multiple of its even share.
+    """Returns each namespace's sleepers on the GPU, as a multiple of its even share.
 
-    The share follows from the namespace's own limit, so no other's options can shrink it.
+    The share follows from the namespace's own limit, so another namespace cannot shrink it.
     """
     counts: Counter[str] = Counter()
     for each in launchers:

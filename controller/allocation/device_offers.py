@@ -1,4 +1,4 @@
-"""The GPUs that each steered DeviceClass should select."""
+"""Works out which GPUs each steered DeviceClass should select."""
 
 import json
 import re
@@ -27,11 +27,11 @@ class _Offer(NamedTuple):
 
 
 class DeviceOffers:
-    """Kept by node, so that a bind or an unbind costs the same in a fleet of any size."""
+    """Indexes the GPUs on offer by node, so that a bind costs the same in a fleet of any size."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.changed: set[Ref | None] = set()
-        """The arguments for which `expression` may have changed, until they are taken."""
+        """The models (None: the uncrowded class) whose `expression` may have changed."""
         self._cluster = cluster
         self._by_node: dict[str, _Offer] = {}
         self._asleep: dict[Ref, dict[str, tuple[str, ...]]] = {}  # by model, then by node
@@ -66,7 +66,7 @@ class DeviceOffers:
             self._uncrowded.setdefault(after.rank, {})[node] = after.uncrowded
 
     def _least_crowded_first(self) -> Iterator[str]:
-        """Each node gets one GPU in before any gets a second."""
+        """Yields the uncrowded GPUs, the best nodes first: one of each node, and then the rest."""
         nodes = [self._uncrowded[rank].values() for rank in sorted(self._uncrowded)]
         yield from (gpus[0] for gpus in chain.from_iterable(nodes))
         yield from (gpu for gpus in chain.from_iterable(nodes) for gpu in gpus[1:])
@@ -82,14 +82,14 @@ class DeviceOffers:
         crowd = Counter(gpu for each in sleepers for gpu in each.gpus)
         keys = list(filter(cluster.is_steered, cluster.occupancy.keys_on(node)))
         steered = [each for key in keys for each in cluster.occupancy.launchers(key)]
-        # All namespaces share the uncrowded class, so one alone cannot take a node out of it.
+        # All namespaces share the uncrowded class, so a node leaves it only if it failed them all.
         faults = [cluster.history.node_faults.of(node, each.namespace) for each in steered]
         if faults and all(each and each.is_avoided for each in faults):
             return None
         warm, asleep = [each for each in steered if is_warm(cluster, each)], {}
         for model, found in reachable(cluster, warm, in_use).items():
             sets = [x.instance.gpus for x in found if {*x.instance.gpus} <= {*listed}]
-            # A claim takes any GPUs of a class, so of sets that it could mix only one is offered.
+            # A claim may mix any GPUs of a class, so offer only one multi-GPU sleeper's set.
             exact = max(sets, key=len, default=())
             if gpus := exact if len(exact) > 1 else {gpu for each in sets for gpu in each}:
                 asleep[model] = tuple(sorted(gpus))

@@ -1,4 +1,4 @@
-"""Whether a launcher may go on a node, whether it fits there, and what it lacks if not."""
+"""Checks whether a launcher may go on a node, whether it fits, and what it lacks if not."""
 
 import re
 from collections import Counter
@@ -37,7 +37,7 @@ def closed_because(node: Node, tolerations: tuple[Toleration, ...]) -> str:
 
 
 def is_being_emptied(node: Node) -> bool:
-    """Whether the node is cordoned or on its way out. A pool is not short for such a node."""
+    """Whether the node is cordoned or being removed. Launchers missing there are no shortfall."""
     return node.deleting or any(taint.key in _REMOVAL_TAINTS for taint in node.taints)
 
 
@@ -84,7 +84,7 @@ def fits(newcomer: Occupant, node: Node, staying: Collection[Occupant]) -> bool:
 
 
 def lacked_on_node(scheduler_says: str) -> set[str]:
-    """Returns the resources that kube-scheduler or KAI names. Other wording gives none."""
+    """Parses the lacking resources out of a message of kube-scheduler or KAI."""
     reasons = scheduler_says.partition("preemption:")[0]
     lacking = {*_INSUFFICIENT.findall(reasons), *_KAI_INSUFFICIENT.findall(reasons)}
     lacking.update(resource for words, resource in _OTHER_LACKS.items() if words in reasons)
@@ -92,7 +92,7 @@ def lacked_on_node(scheduler_says: str) -> set[str]:
 
 
 def holds_any(launcher: Launcher, resources: Collection[str]) -> bool:
-    """A record that was made without its requests may hold anything."""
+    """Whether the launcher requests any of the resources. Unknown requests count as a yes."""
     if not launcher.requests:
         return bool(resources)
     held = (HOST_PORT if x.startswith(HOST_PORT) else x for x, _ in launcher.requests)

@@ -1,7 +1,7 @@
-"""Makes room on a node for a launcher that matters more than the idle ones there.
+"""Picks the idle launchers to delete, so that a more important launcher fits on their node.
 
-A launcher that a requester waits for outranks every idle one. A current one outranks the staged,
-and the old ones that it replaces. None goes unless the newcomer then fits.
+A launcher that a requester waits for outranks every idle one. A current launcher outranks the
+staged ones, and the old ones that it replaces. Nothing is deleted unless the newcomer then fits.
 """
 
 from collections.abc import Container, Iterator, Mapping
@@ -18,7 +18,7 @@ from controller.model.occupants import Occupant, anti_affinity_in
 from controller.model.pods import Launcher
 
 _FRESH_SECONDS = 5.0
-# Other Pods may have left. Each look is a list, so only a requester is worth frequent ones.
+# How often to list a node's Pods again, by whether a requester waits. Other Pods may have left.
 _LOOK_AGAIN_SECONDS = {True: 30.0, False: 300.0}
 # The scheduler retries a Pod within 10 s of another's leaving, and says nothing new if it fails.
 _SCHEDULER_RETRY_SECONDS = 10.0
@@ -33,11 +33,14 @@ class NodePods(NamedTuple):
     occupants: Mapping[str, Occupant] | None
     """By UID. None if we may not list them."""
     launchers: Container[str] = ()
-    """The UIDs of those that our caches follow, and so know better."""
+    """The UIDs of the launchers among them. Our caches know those better than the list does."""
 
 
 class Guess(NamedTuple):
-    """Without the list, launchers go one at a time, with a wait for the scheduler in between."""
+    """The last victim that was picked without a list of the node's Pods, and when.
+
+    Such victims go one at a time, so that the scheduler can retry in between.
+    """
 
     at: float
     victim: str = ""
@@ -53,7 +56,7 @@ class GivingWay:
     """The answer depends on the node's other Pods."""
     needs_list: bool = False
     unproven: bool = False
-    """Nothing goes, only because we may not list the node's Pods."""
+    """Nothing is preempted, only because we may not list the node's Pods."""
     guess: Guess | None = None
     wake_at: list[float] = field(default_factory=list)
 
@@ -75,7 +78,10 @@ def make_room(
     *,
     across_namespaces: bool,
 ) -> GivingWay:
-    """`displaced` are the launchers that have lost their place in the memory budget."""
+    """Picks victims for the node's unschedulable launchers.
+
+    `displaced` are the launchers that have lost their place in the memory budget.
+    """
     question, answer = _Question(account, displaced, across_namespaces, pods, now), GivingWay()
     listed = pods.occupants or {} if pods else {}
     known = {x.uid: _occupant(x, listed) for x in account.launchers() if _takes_room(x)}
@@ -103,7 +109,7 @@ def make_room(
             answer.unproven |= bool(pods and removable)
             continue
 
-        # As the scheduler does in a preemption: all go, and then each that can stays after all.
+        # As kube-scheduler does: remove all candidates, then put back each one that still fits.
         victims = []
         for launcher in reversed(removable):
             if fits(newcomer, account.node, [*staying.values(), present[launcher.uid]]):
@@ -140,7 +146,7 @@ def _claimants(account: NodeAccount) -> list[tuple[Claim, Launcher, bool]]:
 def _candidates(
     question: _Question, own: Claim, claimant: Launcher, for_requester: bool
 ) -> Iterator[tuple[Launcher, DeleteReason]]:
-    """Returns the launchers that the claimant outranks, the first to go first."""
+    """Yields the launchers that the preemptor outranks, in the order in which they should go."""
     is_staged, found = claimant in own.staged, []
     for claim in question.account.claims.values():
         revision = claim.view.state.revision
@@ -161,7 +167,7 @@ def _candidates(
                 )
         for launchers, rank, why in lists:
             for position, launcher in enumerate(reversed(launchers)):
-                # Old launchers are in the order of their templates, whatever they are worth.
+                # Old launchers go in the order of their templates, whatever their value.
                 order = (position if launchers is claim.old else 0, claim.view.worth(launcher))
                 found.append(((rank, order), launcher, why))
     return ((launcher, why) for _, launcher, why in sorted(found, key=lambda each: each[0]))
@@ -170,7 +176,7 @@ def _candidates(
 def _guessed(
     claimant: Launcher, removable: list[Launcher], last: Guess | None, answer: GivingWay, now: float
 ) -> list[Launcher]:
-    """By our launchers alone the claimant fits, so Pods that we cannot see take its room."""
+    """Guesses at most one victim, when Pods that we may not list take the preemptor's room."""
     lacking = lacked_on_node(claimant.unschedulable)
     holders = [each for each in removable if holds_any(each, lacking)]
     victims = [each for each in holders if last and each.uid == last.victim]
@@ -182,7 +188,7 @@ def _guessed(
 
 
 def _newcomer(claim: Claim, launcher: Launcher) -> Occupant:
-    """It is on no node yet, so its template has to stand for it."""
+    """Describes an unscheduled launcher as an occupant, with its template's anti-affinity."""
     template = claim.staging.template if claim.staging and launcher in claim.staged else None
     known = _occupant(launcher, {})
     if (template := template or claim.view.template) is None:

@@ -1,4 +1,4 @@
-"""What keeps each idle launcher that a key's count does not. Every doubt is settled by keeping."""
+"""Decides which surplus idle launchers are kept, why, and until when. In doubt, they are kept."""
 
 import math
 from itertools import groupby
@@ -27,7 +27,7 @@ _TAKEOVER_TEXT = "a new leader found a surplus that it cannot explain, so Ready 
 class Hold(NamedTuple):
     reason: ReasonCode
     text: str
-    """Empty if another reason says it already."""
+    """Empty if another reason already explains the hold."""
     until: float | None = None
     grace: Grace | None = None
 
@@ -42,14 +42,17 @@ class Retention(NamedTuple):
 
     wanted: list[Launcher]
     spare: list[tuple[Launcher, Hold | None]]
-    """The other current ones."""
+    """The other current launchers, each with the hold that keeps it, if any."""
     old: list[tuple[Launcher, Hold | None]]
     places_open: int = 0
     """How many replacements are not Ready. Up to that many old launchers stand in for them."""
 
 
 def retention(view: KeyView, now: float, granted: int | None = None) -> Retention:
-    """`granted` is how many launchers the memory budget allows, if fewer than are asked for."""
+    """Sorts a key's idle launchers into wanted, surplus and old ones, and finds their holds.
+
+    `granted` is how many launchers the memory budget allows, if fewer than are asked for.
+    """
     places = max(view.asked - view.occupied, 0)
     ranked = view.ranked(view.current) if len(view.current) > 1 else view.current
     twins = view.asked - view.hidden - len(view.bound_current) if len(ranked) > places else 0
@@ -65,7 +68,10 @@ def retention(view: KeyView, now: float, granted: int | None = None) -> Retentio
 def _old_holds(
     view: KeyView, now: float, granted: int | None
 ) -> tuple[list[tuple[Launcher, Hold | None]], int]:
-    """Old launchers that have been Ready are the way back from a bad template."""
+    """Returns each old launcher with its hold, and how many replacements are not Ready.
+
+    Old launchers that have been Ready are kept as the way back from a bad template.
+    """
     revision, ranked = view.state.revision, _newest_template_first(view)
     if not (revision and revision.usable) or revision.dry_run.verdict is DryRunResult.DENIED:
         return [(each, _REFUSED) for each in ranked], len(ranked)
@@ -111,7 +117,7 @@ def _old_holds(
 
 
 def _newest_template_first(view: KeyView) -> list[Launcher]:
-    """A template whose launchers keep crashing did not work, so it comes after all others."""
+    """Sorts the old launchers by template, the newest first. Templates that crash come last."""
     order = [each.template_hash for each in view.state.former_templates]
     by_template: dict[str, list[Launcher]] = {}
     for launcher in view.ranked(view.old):

@@ -1,4 +1,4 @@
-"""A key's launchers by their role, and how many it asks for. Allocation and planning read it."""
+"""Groups a key's launchers by role, and works out how many launchers the key asks for."""
 
 from collections.abc import Container, Iterable, Mapping
 from operator import attrgetter
@@ -22,7 +22,7 @@ _NEXT_CONFIG = Revision(None, error="it holds another config's next template; na
 
 
 class KeyState(Struct, frozen=True):
-    """What the cluster and the history hold of one key, with our own writes laid over it."""
+    """A snapshot of one key, from the cluster, the history and our own unconfirmed writes."""
 
     key: Key
     node: Node | None
@@ -39,7 +39,7 @@ class KeyState(Struct, frozen=True):
     former_templates: tuple[FormerTemplate, ...] = ()
     rollout_since: float = 0.0
     for_preloading: int = 0
-    """How many launchers its sleepers and loads call for, with the bound and some empty ones."""
+    """How many launchers preloading needs in all, including bound and empty ones."""
     template_proven: bool = False
     """Plan as if the replacements of old launchers were Ready. Previews set it."""
 
@@ -128,7 +128,7 @@ class KeyView:
         return launcher.ready or launcher.was_ready or launcher.uid in self.state.were_ready
 
     def worth(self, launcher: Launcher) -> tuple[int, float, float]:
-        """Orders launchers for every decision about which one goes first: the lowest does."""
+        """Returns the sort key for every choice of a launcher to delete: the lowest goes first."""
         if launcher.ready:
             level = 3 + launcher.models
         else:
@@ -137,5 +137,5 @@ class KeyView:
         return level, values.get(launcher.uid, 0.0) if values else 0.0, -launcher.created
 
     def ranked(self, launchers: Iterable[Launcher]) -> list[Launcher]:
-        """Returns the most valuable first."""
+        """Sorts launchers with the most valuable first."""
         return sorted(sorted(launchers, key=attrgetter("name")), key=self.worth, reverse=True)

@@ -1,7 +1,7 @@
-"""Divides a node's budget for the memory of idle launchers among its claims.
+"""Divides a node's budget for the memory of idle launchers among the node's keys.
 
-It starts from what exists, so a restart changes nothing. A launcher that loses its place to
-another stays until that one is on the node, so a create that never succeeds costs nothing.
+The division starts from the launchers that exist, so a restart changes nothing. A displaced
+launcher stays until its successor is on the node, so a create that keeps failing costs nothing.
 """
 
 from collections import Counter
@@ -19,25 +19,25 @@ class Grant(NamedTuple):
     """What the budget allows one key. None is no limit."""
 
     idle: int | None = None
-    """Current launchers beyond its demand."""
+    """How many current launchers it may have beyond its demand."""
     staged: int | None = None
     old: int = 0
-    """How many of its old launchers keep standing in."""
+    """How many of its old launchers may stay until their replacements are Ready."""
 
 
 @dataclass
 class Division:
     grants: dict[Key, Grant] = field(default_factory=dict)
-    """Only for the keys that the budget holds back."""
+    """Only for the keys that the budget limits."""
     victims: list[Launcher] = field(default_factory=list)
     displaced: list[Launcher] = field(default_factory=list)
-    """They go once the launcher that has their place is on the node."""
+    """Launchers that go once their successor is on the node."""
     free: int = 0
-    """What no current launcher has or is granted. Below 0 if untouchable ones exceed the budget."""
+    """The budget that is left. It is below 0 if untouchable launchers exceed the budget."""
 
 
 class _Share:
-    """A claim's part of the budget: a number of current launchers, and of old ones."""
+    """A key's part of the budget: a number of current launchers, and of old ones."""
 
     def __init__(self, claim: Claim, *, frozen: bool) -> None:
         self.claim, self.namespace = claim, claim.key.namespace
@@ -61,7 +61,7 @@ class _Share:
 
     @property
     def last(self) -> Launcher | None:
-        """The launcher that it would lose next, or None for one that does not exist yet."""
+        """The launcher that the share would lose next, or None if that one does not exist yet."""
         if self.bytes_at(0, self.old) >= self.bytes_at(self.current, 0) and not self.frozen:
             return self.claim.old[self.old - 1]
         return self.placed[self.current - 1] if 0 < self.current <= len(self.placed) else None
@@ -73,7 +73,7 @@ class _Share:
 
 
 def divide(account: NodeAccount, *, frozen: bool) -> Division:
-    """With `frozen`, no launcher that exists goes."""
+    """Divides the budget among the node's keys. With `frozen`, no existing launcher goes."""
     assert account.budget is not None
     budget, claims = account.budget, account.claims.values()
     if (asked := sum(map(_most_bytes, claims))) <= budget:
@@ -88,7 +88,7 @@ def divide(account: NodeAccount, *, frozen: bool) -> Division:
 
 
 def _grow(shares: list[_Share], budget: int) -> None:
-    """Grants one launcher at a time to the namespace that has least, and in it to the config."""
+    """Grants one launcher at a time, to the namespace and then the config that has least."""
 
     def turn(share: _Share) -> tuple[int, bool, int, bool]:
         has, pending = share.current < len(share.placed), share.current < len(share.claim.current)
@@ -116,7 +116,7 @@ def _grow(shares: list[_Share], budget: int) -> None:
 
 
 def _over_share(shares: list[_Share], budget: int) -> list[_Share]:
-    """Returns those whose namespace has more than its even share. No other pays for an excess."""
+    """Returns the shares whose namespace exceeds its even share. Only those may be cut."""
     used = _by_namespace(shares)
     return [each for each in shares if used[each.namespace] > budget / len(used)]
 
@@ -126,7 +126,7 @@ def _most(share: _Share) -> int:
 
 
 def _displaced_by(newcomer: _Share, shares: list[_Share], budget: int) -> _Share | None:
-    """Returns who has more than the newcomer will: another namespace, or else another config."""
+    """Returns a larger share to shrink for the newcomer: of another namespace, or else config."""
     used = _by_namespace(shares)
     own = used[newcomer.namespace]
     richer = [each for each in _over_share(shares, budget) if used[each.namespace] > own]
@@ -141,7 +141,7 @@ def _displaced_by(newcomer: _Share, shares: list[_Share], budget: int) -> _Share
 
 
 def _next_to_shrink(shares: list[_Share], used: Counter[str] | None = None) -> _Share | None:
-    """Returns, in the namespace that has most, the config that has most. Sleepers go last."""
+    """Returns the largest share of the largest namespace. Shares that have sleepers come last."""
     used = used or _by_namespace(shares)
     newest: Counter[str] = Counter()
     for share in shares:
@@ -158,7 +158,11 @@ def _next_to_shrink(shares: list[_Share], used: Counter[str] | None = None) -> _
 
 
 def _settle(shares: list[_Share], budget: int) -> Division:
-    """Lets launchers without a place stay in the room that the granted ones do not take yet."""
+    """Turns the shares into grants and victims.
+
+    A launcher that lost its place stays for as long as the granted launchers leave its memory
+    unused.
+    """
     outgoing = {share: list(share.claim.replaced) for share in shares}
     for share in shares:
         granted = share.placed[: share.current]

@@ -1,4 +1,4 @@
-"""What one node offers a total, and what room it has left for all of them."""
+"""Describes a node to the totals: its free resources, and the launchers that a key has there."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _NO_ROOM_SECONDS = 10.0
 class Room:
     node: Node
     used: Counter[str]
-    """By all launchers, those that are yet to be created too."""
+    """The requests of all launchers, including those that are yet to be created."""
     free_budget: int | None
 
     @classmethod

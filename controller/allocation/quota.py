@@ -1,4 +1,4 @@
-"""Picks the launchers that give way to a current one that a quota refused."""
+"""Picks the launchers to delete when a quota refuses a current launcher."""
 
 from controller.allocation.fit import hold_all
 from controller.allocation.giving_way import OVERDUE_SECONDS
@@ -10,7 +10,10 @@ from controller.state.refusals import QuotaLack
 
 
 class QuotaVictims:
-    """Only staged launchers give way, and old ones in their rollback window."""
+    """Tracks those victims.
+
+    Only staged launchers qualify, and old ones in their rollback window.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -19,14 +22,14 @@ class QuotaVictims:
         self._victim_of: dict[Key, Launcher] = {}
 
     def victims_at(self, key: Key) -> dict[str, bool]:
-        """Returns their UIDs, each with whether a requester waits for its quota."""
+        """Returns the UIDs of the key's victims, each with whether a requester needs its quota."""
         if key not in self._victims:
             return {}
         demand = self._cluster.occupancy.demand
         return {uid: bool(demand(refused).waiting) for uid, refused in self._victims[key].items()}
 
     def note(self, key: Key, expendable: tuple[Launcher, ...]) -> bool:
-        """Takes a plan's expendable launchers. Returns whether a victim is no longer one."""
+        """Records a plan's expendable launchers. Returns whether a victim has ceased to be one."""
         if expendable or key.namespace in self._expendable:
             by_key = self._expendable.setdefault(key.namespace, {})
             put(by_key, key, expendable or None)
@@ -42,7 +45,7 @@ class QuotaVictims:
         return bool(spared)
 
     def make_room(self, refused: Key, quota: QuotaLack, now: float) -> Key | None:
-        """Returns the key of a new victim, unless the last one for this key is still ending."""
+        """Picks a victim and returns its key, unless the last victim is still terminating."""
         if earlier := self._victim_of.get(refused):
             pods = (x for x in self._cluster.launchers(earlier.key) if x.uid == earlier.uid)
             if any(now < (each.ends_at or now) + OVERDUE_SECONDS for each in pods):

@@ -1,4 +1,4 @@
-"""Why a launcher goes, and why a key is as it is."""
+"""The reasons for deleting a launcher, and the codes that explain a key's state."""
 
 from enum import Enum, StrEnum
 

@@ -8,7 +8,7 @@ from controller.state.node_state import NodeState
 
 
 class RoomUse(NamedTuple):
-    """What one node, or several, have of sleepers and instances, beside their limits."""
+    """The sleepers and instance memory of one or more nodes, beside their limits."""
 
     memory: int = 0
     """The host memory of the instances, awake or asleep."""

@@ -1,4 +1,4 @@
-"""Places the policies that ask for a total: together, where they fit, on the least loaded nodes."""
+"""Spreads the policies that ask for a total over the least loaded nodes where they fit."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -30,13 +30,16 @@ class _Total:
     revision: Revision | None
     spread: Spread
     trusts_shares: bool
-    """It starts from saved shares, so launchers outside them were meant to be."""
+    """Whether the shares were restored from saved ones.
+
+    If so, launchers beyond them are surplus.
+    """
     offered: dict[str, int] = field(default_factory=dict)
     """The most that each selected node could take when it was last looked at: 0 if closed."""
     outside: dict[str, int] = field(default_factory=dict)
-    """What each closed node keeps, outside the total."""
+    """How many launchers each closed node keeps. They do not count toward the total."""
     ceilings: dict[str, int] = field(default_factory=dict)
-    """The shares to which nodes' budgets have cut it, until those nodes change."""
+    """The shares that a node's memory budget has cut. Each cut lasts until its node changes."""
 
     def key(self, node: str) -> Key:
         return Key(self.ref[0][0], node, self.ref[1])
@@ -64,7 +67,10 @@ class Shares:
         )
 
     def refresh(self, synced: Callable[[str], bool]) -> set[str]:
-        """Follows a change of any policy, config or dry run. Returns the nodes to look at again."""
+        """Updates the totals after a policy, config or dry run changed.
+
+        Returns nodes to refresh.
+        """
         types, history, nodes = self._cluster.types, self._history, set[str]()
         rules = {ref: rule for ref, rule in types.rules.items() if rule.total is not None}
         self._policies = set(rules)
@@ -101,7 +107,7 @@ class Shares:
         return nodes
 
     def observe(self, node: str, now: float, *, has_changed: bool) -> list[float]:
-        """Notes what the node has and offers. Returns when time alone may change that."""
+        """Records what the node has and offers for each total. Returns when to check again."""
         moments: list[float] = []
         selections = self._cluster.types.selections_of(node)
         for total in self.totals.values():
@@ -128,7 +134,7 @@ class Shares:
         return was_cut
 
     def is_balanced(self) -> bool:
-        """Call it once every node that changed has been observed."""
+        """Whether no total needs balancing. Call it only after observing every changed node."""
         for total in self.totals.values():
             total.trusts_shares = False
         return not any(map(_needs_balancing, self.totals.values()))
@@ -156,7 +162,7 @@ class Shares:
                 yield None
 
     def _fill(self, total: _Total, now: float) -> Iterator[bool]:
-        """Gives out one unit at a time: first in free room, and then where others have too much."""
+        """Hands out a total's units one by one: into free room first, then by displacing others."""
         spread, crowded = total.spread, set[str]()
         assert total.revision
         requests = total.revision.dry_run.requests
@@ -188,11 +194,11 @@ class Shares:
                 if not takes or eligible is crowded:
                     eligible.discard(node)
                 yield takes
-        # Those that were not tried may be later.
+        # Crowded nodes stay candidates for a later round.
         spread.candidates |= crowded
 
     def _displaces(self, total: _Total, node: str, now: float) -> bool:
-        """Whether the node's budget would grant one more, at the cost of a claim that has more."""
+        """Whether the node's budget would grant one more launcher, by shrinking a larger share."""
         key, share = total.key(node), total.spread.shares.get(node, 0)
         if (known := self._cluster.types.nodes.get(node)) is None:
             return False
@@ -243,7 +249,7 @@ class Shares:
             covered, existing = max(covered, len(view.bound)), len(view.bound) + len(units)
             units = units[covered - len(view.bound) :]
         most, revision = min(desired.count, spread.total), total.revision
-        # Until its dry run we cannot tell which nodes are open, so each keeps its share.
+        # Until the config's dry run, we cannot tell which nodes are open, so each keeps its share.
         is_sure = (revision and revision.usable) or not share
         if is_sure and closed_because(node, revision.dry_run.tolerations if revision else ()):
             self._keep_outside(total, name, min(most, existing))
@@ -257,7 +263,7 @@ class Shares:
         total.offered[name] = most
         has_opened = not total.trusts_shares if offered is None else most > offered
         if has_opened and place.claim(share):
-            # The launchers that it kept compete as equals with those made in their place.
+            # The launchers that the node kept while closed compete with those created elsewhere.
             share = covered + sum(each.tier > Tier.NOTHING for each in place.beyond)
         self._set(total, name, place, share)
         if now < (until := self._history.avoided.get(key, 0.0)):

@@ -27,11 +27,14 @@ _TIER_WEIGHT = 1e12
 
 
 class NodeRoom(NamedTuple):
-    """What one node's sleepers mean for the rest of the allocation."""
+    """What one node's sleepers mean for the rest of the allocation: trims, values and demands."""
 
     trims: Mapping[Launcher, DeleteReason] = {}
     values: Mapping[str, float] | None = None
-    """By UID, the order in which the idle memory budget should keep launchers, if it preloads."""
+    """By UID, the values by which the idle memory budget ranks launchers.
+
+    None unless it preloads.
+    """
     held: Mapping[str, int] = {}
     """The memory of each launcher's instances, by UID."""
     demands: Mapping[Key, int] = {}
@@ -53,7 +56,7 @@ class SleeperRoom:
         self.to_measure: set[tuple[Ref, str]] = set()
         """The configs and digests that could be measured, until their reconciler takes them."""
         self.new_nodes: set[str] = set()
-        """The nodes that have got their first instance, until their Pods are listed."""
+        """The nodes that have just got their first instance, until their Pods are listed."""
         self._cluster = cluster
         self._rooms: dict[str, NodeRoom] = {}
         self._unused_since: dict[str, dict[str, float]] = {}  # by node, then by launcher
@@ -82,7 +85,7 @@ class SleeperRoom:
 
     def refresh(self, name: str, now: float) -> NodeRoom:
         room = self._refresh(name, now)
-        # Only a total that meets a budget reads it again.
+        # Only `Shares` reads the result again, and only for a node with a memory budget.
         state = self.index.states.get(name)
         put(self._rooms, name, room if state and state.idle_memory_budget is not None else None)
         return room
@@ -138,7 +141,9 @@ class SleeperRoom:
     def _useless(
         self, state: NodeState, preloading: list[Key], now: float
     ) -> tuple[dict[Launcher, DeleteReason], list[float]]:
-        """Returns the launchers that go whatever the limits, and when more of them will."""
+        """Returns the launchers whose sleeper died or whose model is deleted, and when more will
+        go.
+        """
         found, wake_at = {}, []
         before, unused_since = self._unused_since.get(state.node.name, {}), {}
         for launcher in (each for each in state.launchers if each.may_go):
@@ -164,7 +169,7 @@ class SleeperRoom:
         }
 
     def _staging_nodes(self) -> set[str]:
-        """Returns the nodes whose need of a canary may follow from the desired spares."""
+        """Returns the nodes that may need a canary, or no longer do, when desired spares change."""
         cluster, nodes = self._cluster, set(self.stagings.unproven_nodes)
         for config, staged in cluster.history.staged.items():
             proven, _ = cluster.history.canaries.get(config, ("", ()))
@@ -180,7 +185,7 @@ def _resized(old: NodeState | None, new: NodeState) -> set[Key]:
 
 
 def _needing_room(state: NodeState) -> list[LauncherState]:
-    """Leaves out the loads that have no preloader Pod, as they may never take any memory."""
+    """Returns the staying launchers, without loads that have no preloader and may never run."""
     running = [each for each in state.preloaders if each.uid and not each.terminating]
     return [
         each

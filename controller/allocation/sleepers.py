@@ -1,4 +1,4 @@
-"""Which sleeping models a new requester could wake, and the labels that lead it to them."""
+"""Finds the sleepers that a new requester could wake, and the labels that steer it to them."""
 
 from collections.abc import Container, Iterable
 from typing import NamedTuple
@@ -57,7 +57,7 @@ def _why_not_wakeable(
 def reachable(
     cluster: Cluster, warm: Iterable[Launcher], taken: Container[str]
 ) -> dict[Ref, list[Sleeper]]:
-    """Returns the sleepers in reach in warm launchers, under each model that they count for."""
+    """Returns the warm launchers' sleepers that a requester could wake, by model."""
     found: dict[Ref, list[Sleeper]] = {}
     for launcher in warm:
         for instance in cluster.inventory.sleepers(launcher) or ():
@@ -89,7 +89,7 @@ def steering_labels(
         if is_plugin and gpus.hot_starts([each.instance for each in sleepers]):
             label = names.asleep_label(model.name, names.NEXT_PREFIX)
             holders = (each.launcher for each in sleepers)
-            # One launcher has it, and keeps it while it can, as each move costs two patches.
+            # One launcher has the label, and keeps it while it can, as a move costs two patches.
             labels[min(holders, key=lambda x: (label not in x.steering_labels, x.name)).uid].add(
                 label
             )
@@ -103,7 +103,7 @@ def steering_labels(
 def _repelling_labels(
     cluster: Cluster, key: Key, launchers: Iterable[Launcher]
 ) -> dict[str, set[str]]:
-    """Gives one launcher the `failed.` label of each model, whether or not that sleeps here."""
+    """Gives one launcher every model's `failed.` label, to steer requesters off a faulty node."""
     models = sorted(cluster.inventory.models_by_config.get(key.config_ref, ()))
     labels = {
         names.asleep_label(each.name, names.FAILED_PREFIX)
@@ -115,7 +115,10 @@ def _repelling_labels(
 
 
 def _stands_for_node(cluster: Cluster, key: Key, warm: list[Launcher]) -> str:
-    """The scheduler adds an affinity's weight for each Pod, so one alone has the `warm` label."""
+    """Returns the UID of the launcher that should have the node's `warm` label.
+
+    Only one may have it, as the scheduler adds an affinity's weight for each matching Pod.
+    """
     others = [
         each
         for each in cluster.occupancy.launchers_on(key.node)

@@ -1,4 +1,4 @@
-"""One total's shares of the nodes, and the order in which nodes gain or lose one."""
+"""Tracks one total's share of each node, and the order in which nodes gain or lose a unit."""
 
 import heapq
 from collections import Counter
@@ -10,7 +10,7 @@ from controller.state.counting import count, index, put
 
 
 class Tier(IntEnum):
-    """What one unit of a share keeps. A total that has too many gives up the lowest first."""
+    """The kind of launcher that one unit of a share keeps. The lowest tier is given up first."""
 
     UNSCHEDULABLE = 0
     NOTHING = 1
@@ -38,7 +38,7 @@ class Place(NamedTuple):
     domain: str
     """Its value of the `spread-by` label."""
     covered: int = 0
-    """How many launchers it has for other reasons."""
+    """How many launchers demand or another policy keeps there anyway."""
     beyond: tuple[Unit, ...] = ()
     """The launchers that only a share would keep, the most valuable first."""
 
@@ -57,11 +57,11 @@ class Place(NamedTuple):
 
 
 class Spread:
-    """A share is never moved for balance: only to keep a better launcher, or if it cannot stay."""
+    """One total's shares. A unit moves only to keep a better launcher, or if it cannot stay."""
 
     def __init__(self, total: int, shares: dict[str, int]) -> None:
         self.total, self.shares = total, shares
-        """The shares of nodes that have no place yet are those that the last leader saved."""
+        """A node with a share and no `Place` yet has the share that the last leader saved."""
         self.placed = sum(shares.values())
         self.places: dict[str, Place] = {}
         self.candidates: set[str] = set()
@@ -71,7 +71,7 @@ class Spread:
         self._by_domain: Counter[str] = Counter()
 
     def set(self, node: str, place: Place | None, share: int) -> None:
-        """The share is cut to what the place allows."""
+        """Sets a node's place and share, and cuts the share to what the place allows."""
         before, share = self.shares.get(node, 0), min(share, place.most if place else 0)
         for each, units, present in ((self.places.get(node), before, False), (place, share, True)):
             if each and units:
@@ -88,7 +88,10 @@ class Spread:
         self.set(node, self.places[node], self.shares.get(node, 0) + units)
 
     def adopt(self) -> Iterator[str]:
-        """Takes in the launchers outside the shares that are better than one inside."""
+        """Grows shares to include launchers that beat the worst one in a share.
+
+        Yields the nodes.
+        """
         worst = min(self.lowest, default=Tier.LAST_COPY)
         floor = Tier.NOTHING if self.placed < self.total else worst
         for node in [node for tier, nodes in self.claims.items() if tier > floor for node in nodes]:
@@ -97,7 +100,7 @@ class Spread:
             yield node
 
     def trim(self, young_since: float) -> Iterator[str]:
-        """Gives up what exceeds the total. Young launchers go first, which undoes a mistake."""
+        """Removes the units beyond the total. Young launchers go first, which undoes a mistake."""
 
         def order(node: str) -> tuple[float, tuple[float, ...]] | None:
             if node not in self.lowest.get(tier, ()):

@@ -1,4 +1,4 @@
-"""Gives a grace to the surplus that a new leader finds, as no replica may have seen its cause."""
+"""Gives a grace to the surplus that a new leader finds, as its cause may have gone unseen."""
 
 from controller.allocation.account import DesiredOf
 from controller.allocation.holds import retention
@@ -13,7 +13,10 @@ from controller.state.suspects import suspicions
 def grace_surplus(
     cluster: Cluster, key: Key, desired_of: DesiredOf, for_preloading: int, now: float
 ) -> None:
-    """Call it before the key's first plan. The graces are as long as if we had seen the change."""
+    """Starts the graces that the key would have if this replica had seen its count fall.
+
+    Call it before the key's first plan.
+    """
     launchers, desired = cluster.occupancy.launchers(key), desired_of(key)
     if len(launchers) <= wanted_by(desired, cluster.occupancy.demand(key).requesters):
         return

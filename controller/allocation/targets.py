@@ -1,4 +1,4 @@
-"""What the decisions across one node's keys mean for each of them."""
+"""Turns the decisions across one node's keys into a `Target` for each key."""
 
 from collections.abc import Mapping
 
@@ -28,7 +28,7 @@ class Target(Struct, frozen=True):
     grant: Grant = Grant()
     budget: int = 0
     victims: Mapping[str, DeleteReason] = {}
-    """By UID, the launchers that must go whatever holds them."""
+    """By UID, the launchers that must be deleted, even if they have a hold."""
     yields_to: str = ""
     """The launcher that room is being made for."""
     for_requester: bool = False
@@ -48,7 +48,7 @@ def targets_of(
     *,
     across_namespaces: bool,
 ) -> dict[Key, Target]:
-    """Leaves out the keys that have nothing to heed."""
+    """Returns the targets of the node's keys. Leaves out the keys that nothing restricts."""
     over_budget = dict.fromkeys(division.victims if division else (), DeleteReason.OVER_BUDGET)
     victims, claimant, targets = over_budget | giving_way.victims, giving_way.claimant, {}
     for key, claim in account.claims.items():

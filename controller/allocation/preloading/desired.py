@@ -1,4 +1,4 @@
-"""Works out how many spares a model should have, and on which nodes they may be."""
+"""Works out how many spares a model should have, and which nodes may have them."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from controller.state.suspects import config_missing
 
 
 class SpareId(NamedTuple):
-    """A model's spares in the launchers of its config's live template, or of the staged one."""
+    """Identifies a model's spares: those of its config's live template, or of the staged one."""
 
     model: Ref
     staged: bool = False
@@ -33,7 +33,7 @@ class DesiredSpares(NamedTuple):
     profile: ModelProfile
     placement: Placement
     obstacle: str
-    """Why the model can be preloaded into no launcher at all, if that is so."""
+    """Why the model cannot be preloaded at all. Empty if it can."""
     spec: ModelSpec | None
 
     @property
@@ -46,7 +46,8 @@ class DesiredSpares(NamedTuple):
 
     @property
     def too_large(self) -> str:
-        """Why the model cannot fit a launcher of this template, if even its least size cannot."""
+        """Why the model's smallest possible size exceeds the launchers' memory limit, if it does.
+        """
         size = self.profile.size
         if self.template is None or size.least <= (limit := memory_limit(self.template)):
             return ""

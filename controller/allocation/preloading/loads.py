@@ -1,4 +1,4 @@
-"""What a search for a load is given, and its two answers: a load, or what blocks it."""
+"""The inputs of a search for a load, and its two answers: `Load` and `Blocked`."""
 
 from collections.abc import Callable, Collection
 from enum import Enum, StrEnum, auto
@@ -12,7 +12,7 @@ from controller.model.pods import Launcher
 from controller.state.node_state import NodeState
 
 SIGNATURE_SECONDS = 60.0
-"""How long a launcher's signature may take to show what the launcher holds."""
+"""How long a launcher's signature may take to show a change of its instances."""
 
 
 class Until(Enum):
@@ -23,9 +23,9 @@ class Until(Enum):
     ROOM = auto()
     """GPUs, memory or quota must come free."""
     FIXED = auto()
-    """Someone must mend the model or the launchers' template."""
+    """Someone must fix the model or the launchers' template."""
     NEVER = auto()
-    """The node cannot hold a spare of this model."""
+    """The node can never have a spare of this model."""
 
 
 class Limit(StrEnum):
@@ -45,12 +45,12 @@ class Blocked(NamedTuple):
 
 
 class Load(NamedTuple):
-    """What one preloader is to do."""
+    """The work of one preloader: which model to load, on which node, into which launchers."""
 
     desired: DesiredSpares
     key: Key
     gpus: int
-    """How many the preloader asks for."""
+    """How many GPUs the preloader asks for."""
     instances: int
     launchers: tuple[Launcher, ...]
     """One for each instance. Empty while the pool has yet to grow to `empty_launchers`."""
@@ -66,7 +66,7 @@ class Load(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """A node, and what else decides whether a load can go there."""
+    """A node, with the other facts that decide whether a load can go there."""
 
     state: NodeState
     pool: PoolDemand
@@ -82,7 +82,7 @@ class GpuChoice(NamedTuple):
 
     asked: int
     sets: tuple[tuple[str, ...], ...]
-    """The GPUs of each instance, which are unknown where a device plugin has yet to show them."""
+    """The GPUs of each instance. Empty with a device plugin, which picks them later."""
     may_get: Collection[str]
     """The known GPUs on which an instance may land."""
     skip: tuple[str, ...] = ()

@@ -59,7 +59,7 @@ def place(desired: DesiredSpares, on: Candidate, now: float) -> Load | Blocked:
     if is_dra:
         fit = (not launchers, *_neighbours(state, on.ranking(), choice.may_get))
     else:
-        # The fewer GPUs lack the model, the fewer rounds of loads it takes to cover them.
+        # Prefer nodes where few GPUs lack the model, as those need the fewest rounds of loads.
         worths = on.ranking().worths.values()
         fit = (state.gpus.count - len(choice.skip), -choice.asked, sum(x.value for x in worths))
     expected = choice.sets[0] if is_dra else ()
@@ -109,7 +109,7 @@ def _claims(desired: DesiredSpares, on: Candidate) -> list[GpuChoice] | Blocked:
         return Blocked("a node holds only one spare of a model that takes several GPUs")
     unusable = state.gpus.taken.union(*(each.gpus for each in own))
     free = [gpu for gpu in state.gpus.uuids if gpu not in unusable]
-    # A load's GPUs are in use until its sleeper is counted, and an ending launcher's until it ends.
+    # Avoid the GPUs of loads whose sleeper is not counted yet, and of terminating launchers.
     busy = state.gpus.preloading.union(*(each.gpus for each in _in_transit(state)))
     clear = [gpu for gpu in free if gpu not in busy]
     sets = [tuple(clear[at : at + size]) for at in range(0, len(clear) - size + 1, size)]
@@ -134,7 +134,7 @@ def _claims(desired: DesiredSpares, on: Candidate) -> list[GpuChoice] | Blocked:
 
 
 def _all_free_gpus(desired: DesiredSpares, on: Candidate) -> list[GpuChoice] | Blocked:
-    """Returns the load that takes all of a device plugin's free GPUs, as it may give any."""
+    """Returns a choice of all free GPUs, as a device plugin may give a requester any of them."""
     state, gpus, size = on.state, on.state.gpus, desired.profile.gpus
     if any(pod.is_active for pod in state.preloaders) or any(_in_transit(state)):
         return Blocked("another load has the GPUs there", Until.SOON)
@@ -143,7 +143,7 @@ def _all_free_gpus(desired: DesiredSpares, on: Candidate) -> list[GpuChoice] | B
     crowd = capacity.sleepers_by_gpu(state.launchers)
     singles = [each for each in own if len(each.gpus) == 1 and gpus.taken.isdisjoint(each.gpus)]
     skip = tuple(sorted({each.gpus[0] for each in singles}))
-    # Other workloads may have some of those, and then the preloader gets others.
+    # Other workloads may have some of the skipped GPUs. The preloader then gets others.
     sure = {each.gpus for each in singles if gpus.is_surely_free(each)}
     covered = max(len(sure), len(skip) - gpus.of_others)
     may_get = [gpu for gpu in crowd if gpu not in gpus.taken and gpu not in skip]
@@ -159,7 +159,7 @@ def _all_free_gpus(desired: DesiredSpares, on: Candidate) -> list[GpuChoice] | B
         )
     lacking = min((gpus.free - covered) // size, MOST_LOADS)
     every = GpuChoice(gpus.free, ((),) * lacking, may_get, skip)
-    # Where a guess of its size does not fit, one load shows what the size really is.
+    # If the guessed size does not fit, a single load reveals the real size.
     is_worth_a_trial = desired.profile.size.is_guess and not instances and lacking > 1
     return [every, one] if is_worth_a_trial else [every]
 
@@ -167,7 +167,7 @@ def _all_free_gpus(desired: DesiredSpares, on: Candidate) -> list[GpuChoice] | B
 def _empty_launchers(
     pool: PoolId, on: Candidate, choice: GpuChoice, now: float
 ) -> tuple[tuple[Launcher, ...], int] | Blocked:
-    """Returns the launchers to load, if enough are Ready, and how many empty ones that takes."""
+    """Returns the launchers to load (none until enough are Ready), and how many must be empty."""
     count, own = len(choice.sets), launchers_of(on.state, pool)
     empties = [each for each in own if each.is_empty and each.role is not Role.LOADING]
     if (most := max(on.pool.most_empty, len(empties))) < count:
@@ -181,7 +181,7 @@ def _empty_launchers(
             Until.FIXED,
         )
     has_budget = budget_holds(on.state, pool.key.namespace, count + 1)
-    # One stays empty for the next requester, who may even get the GPUs of this load.
+    # Keep one launcher empty for the next requester, which may even get this load's GPUs.
     leaves_one = not pool.staged and on.pool.most_empty > count and has_budget
     needed = min(count + leaves_one, most)
     signed.sort(key=lambda each: (WARM in each.steering_labels, each.name))
@@ -189,7 +189,7 @@ def _empty_launchers(
 
 
 def _neighbours(state: NodeState, ranking: Ranking, gpus: Collection[str]) -> tuple[float, ...]:
-    """Weighs the sleepers on the GPUs, which cannot start while the new one serves."""
+    """Scores the other sleepers on the GPUs, as they cannot wake while this model serves."""
     worths = [
         ranking.worths.get(launcher.pod.uid, NO_WORTH)
         for launcher in state.launchers

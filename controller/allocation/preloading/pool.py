@@ -1,6 +1,6 @@
 """Works out how many launchers a key needs for preloading: one for each sleeper, and some empty.
 
-With an empty launcher at hand, the binder has no cause to evict a sleeper for a new model.
+While an empty launcher is available, FMA's binder does not evict a sleeper to start a new model.
 """
 
 import heapq
@@ -35,9 +35,9 @@ class PoolId(NamedTuple):
 
 class PoolDemand(NamedTuple):
     launchers: int = 0
-    """How many the key should have in all, the bound ones too."""
+    """How many launchers the key should have in all, including the bound ones."""
     most_empty: int = 0
-    """How many empty ones it may have."""
+    """How many empty launchers it may have."""
     limit: str = _NO_GROWTH
     """Why it may have no more."""
 
@@ -48,7 +48,7 @@ NO_DEMAND = PoolDemand()
 class Pools:
     def __init__(self, cluster: Cluster) -> None:
         self.reserved: dict[PoolId, int] = {}
-        """The empty launchers that loads wait for."""
+        """How many empty launchers a waiting load needs in each pool."""
         self._cluster = cluster
         self._demands: dict[str, dict[PoolId, PoolDemand]] = {}  # by node
         self._promised: Counter[str] = Counter()
@@ -68,7 +68,10 @@ class Pools:
     def update(
         self, node: str, state: NodeState | None, growing: list[Key], now: float
     ) -> set[Key]:
-        """Returns the keys whose demand has changed. `growing` are those that may add launchers."""
+        """Recomputes the demands of a node's pools, and returns the keys whose demand changed.
+
+        `growing` are the keys that may add launchers.
+        """
         before, promised = self._demands.get(node, {}), Counter[str]()
         after: dict[PoolId, PoolDemand] = {}
         self._promised -= self._promised_on.pop(node, Counter())
@@ -90,7 +93,7 @@ class Pools:
         }
 
     def nodes_with_new_quota(self) -> Iterator[str]:
-        """Returns as many of the nodes that lacked quota as may now have some."""
+        """Yields nodes that lacked quota, as many as the quota now has room for."""
         for namespace, nodes in self._lacking_quota.items():
             configs = (x for x in self._cluster.revisions.items() if x[0].namespace == namespace)
             rooms = (self._quota_room(*x)[0] for x in configs if self._cluster.is_preloading(x[0]))
@@ -111,7 +114,10 @@ class Pools:
         earlier: dict[PoolId, PoolDemand],
         promised: Counter[str],
     ) -> PoolDemand:
-        """Adds to `promised`. `earlier` are the node's pools that have had their turn."""
+        """Works out one pool's demand, and adds its launchers that are not Ready to `promised`.
+
+        `earlier` are the node's pools whose demand is already known.
+        """
         key, own = pool.key, launchers_of(state, pool)
         empties = [each for each in own if each.is_empty and each.role is not Role.LOADING]
         wanted = max(min(EMPTY_LAUNCHERS, state.gpus.free), self.reserved.get(pool, 0))
@@ -160,7 +166,7 @@ class Pools:
         return found[0] - self._promised[config.namespace], text
 
     def _keep_sleepers_for_a_while(self, key: Key, launchers: int, now: float) -> None:
-        """Starts a grace, as a model that is deleted may be about to be created again."""
+        """Starts a grace for the key's sleepers, as a deleted model may soon be created again."""
         cluster = self._cluster
         if (revision := cluster.revisions.get(key.config_ref)) and cluster.launchers(key):
             own = revision.options.keep_alive
@@ -169,7 +175,7 @@ class Pools:
 
 
 def selected_until(cluster: Cluster, key: Key, now: float) -> float:
-    """Returns until when a policy that is no total selects the key's node, with its grace."""
+    """Returns until when a per-node policy (not a total) selects the key's node, with its grace."""
     if desired := cluster.desired(key):
         rules = (cluster.types.rules[Ref(key.namespace, each.policy)] for each in desired)
         return float("inf") if all(rule.total is None for rule in rules) else now
@@ -179,7 +185,7 @@ def selected_until(cluster: Cluster, key: Key, now: float) -> float:
 
 
 def launchers_of(state: NodeState, pool: PoolId) -> list[LauncherState]:
-    """Returns the pool's idle launchers, the hidden ones too."""
+    """Returns the pool's idle launchers, including those that are hidden for a load."""
     generation = Generation.STAGED if pool.staged else Generation.LIVE
     return [
         x
@@ -189,10 +195,10 @@ def launchers_of(state: NodeState, pool: PoolId) -> list[LauncherState]:
 
 
 def room_for_launchers(state: NodeState, namespace: str, requests: Requests) -> tuple[int, str]:
-    """Returns how many more such launchers leave room for requesters, and what limits them.
+    """Returns how many more such launchers would leave room for requesters, and what limits them.
 
-    It is below 0 if that room is taken already. Another namespace's launcher counts only once it
-    is scheduled, as it could ask for anything.
+    The number is below 0 if that room is already taken. Another namespace's launcher counts only
+    once it is scheduled, as it could request anything.
     """
     used = Counter(state.requested)
     for each in (x for x in state.launchers if x.pod.live and x.role is not Role.ENDING):
@@ -209,9 +215,10 @@ def room_for_launchers(state: NodeState, namespace: str, requests: Requests) -> 
 
 
 def _holders(state: NodeState, launchers: list[LauncherState]) -> int:
-    """Counts the launchers that hold a sleeper or a load.
+    """Counts the launchers that have a sleeper or a load.
 
-    No limit can trim those whose contents we know nothing of, so only so many of them count.
+    No limit can trim a launcher whose instances are unknown, so at most one of those counts for
+    each GPU.
     """
     known = sum(bool(each.instances) or each.role is Role.LOADING for each in launchers)
     unknown = sum(not each.is_empty and not each.is_broken for each in launchers) - known

@@ -1,4 +1,4 @@
-"""Decides which load goes next: namespaces take turns, and a failure is retried ever later."""
+"""Decides which load goes next. Namespaces take turns, and failures are retried with backoff."""
 
 import math
 from collections import Counter
@@ -21,11 +21,11 @@ from controller.state.timers import Timers
 
 _FEWEST_AT_ONCE, _MOST_AT_ONCE, _NODES_FOR_EACH = 4, 32, 16
 _NODES_PER_STEP = 64
-# Searches that find nothing may take only a small part of the time.
+# A search that finds nothing is followed by a pause, to bound the CPU that searches take.
 _PAUSE_PER_NODE = 0.002
 _RETRY_SECONDS = {Until.SOON: 1.0, Until.ROOM: 5.0, Until.FIXED: 5.0, Until.NEVER: 5.0}
 _RETRY_SECONDS_PER_NODE = 0.01
-# A model of `auto` that has met a limit seldom finds room soon after.
+# A model of `auto` that ran into a limit seldom finds room soon after.
 _RETRY_SECONDS_OF_AUTO = 30.0
 
 
@@ -45,7 +45,7 @@ class LoadQueue:
         self.touched: set[str] = set()
         """The nodes whose pool must grow or shrink for a load, until the allocator takes them."""
         self.verdicts = 0
-        """Rises each time that a model is found to be blocked."""
+        """Counts the times that a model was found to be blocked."""
         self._cluster, self._index, self._pools = cluster, spares, pools
         # A model that lacks a spare is in `_due`, or else in `blocked` until it is tried again.
         self._due: dict[str, set[SpareId]] = {}  # by namespace
@@ -60,7 +60,7 @@ class LoadQueue:
 
     @property
     def is_idle(self) -> bool:
-        """Whether no spare is desired, and nothing is left of any that was."""
+        """Whether no spare is desired, and no change or waiting load is left to handle."""
         return not (self._index.desired or self._index.changed or self._waiting)
 
     @property
@@ -127,7 +127,7 @@ class LoadQueue:
         return Blocked(text, Until.SOON)
 
     def _collect_due(self, now: float) -> None:
-        """Finds the models that are worth a search: those that changed, and due retries."""
+        """Collects the models to search for: those that changed, and those whose retry is due."""
         spares, due = self._index, set[SpareId]()
         spares.changes += len(list(self.search.yielded.due(now)))
         for item, changes in list(self._retries.due(now)):
@@ -149,9 +149,9 @@ class LoadQueue:
         self._changes_seen, spares.changed = spares.changes, set()
 
     def _in_turn(self, running: list[Preloader], now: float) -> Iterator[DesiredSpares | Key]:
-        """Returns what may be loaded, namespace by namespace.
+        """Yields the models and canaries to try, namespace by namespace.
 
-        Within one, declared spares come first, then canaries, then the most valuable of the rest.
+        Within a namespace, declared spares come first, then canaries, then the rest by value.
         """
         spares, profiles = self._index, self._cluster.profiles
         awaited = {each.load.desired.id for each in self._waiting.values()}
@@ -175,7 +175,7 @@ class LoadQueue:
     def _take_turn(
         self, turn: DesiredSpares | Key, running: list[Preloader], now: float
     ) -> SearchResult:
-        """Looks for a load. An error costs only this model its turns, until its retry is due."""
+        """Searches for one model's load. An error halts only this model, until its retry is due."""
         desired = self.canaries[turn] if isinstance(turn, Key) else turn
         halts, halt = self._cluster.halts, Halt.of_model(Stage.PRELOAD, desired.model)
         if not halts.is_paused(halt):
@@ -207,7 +207,8 @@ class LoadQueue:
         return search
 
     def _retry(self, desired: DesiredSpares, why: Blocked, nodes_read: int, now: float) -> None:
-        """Has a blocked model tried again: when a backoff ends, or after a pause and a change."""
+        """Schedules a blocked model's retry: when its backoff ends, or after a pause and a change.
+        """
         pause = _RETRY_SECONDS[why.until] + nodes_read * _RETRY_SECONDS_PER_NODE
         if why.limit and not desired.declared:
             pause = max(pause, _RETRY_SECONDS_OF_AUTO)
@@ -232,7 +233,7 @@ class LoadQueue:
         return SearchResult(found, 1)
 
     def _start(self, load: Load, now: float) -> Load | None:
-        """Returns the load, or keeps it until its launchers are Ready."""
+        """Returns the load if its launchers are Ready. Otherwise adds it to the waiting loads."""
         self._turns[load.key.namespace], self._looked_at = now, -1
         if load.launchers:
             return load
@@ -288,7 +289,10 @@ class LoadQueue:
         return Counter(chain(waiting, (pod.namespace for pod in running)))
 
     def _has_slot(self, namespace: str, running: list[Preloader]) -> bool:
-        """A namespace with no load always has a slot, so loads that hang hold up only their own."""
+        """Whether the namespace may start another load.
+
+        Its first load is always allowed, so that hung loads do not block other namespaces.
+        """
         loads = self._loads_by_namespace(running)
         most = min(len(self._cluster.types.nodes) // _NODES_FOR_EACH, _MOST_AT_ONCE)
         return not loads[namespace] or loads.total() < max(most, _FEWEST_AT_ONCE)

@@ -1,4 +1,4 @@
-"""Keeps GPUs and quota for real requesters: whether a preloader may start, and which must stop."""
+"""Keeps GPUs and quota free for requesters: decides which preloaders may start or must stop."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -21,7 +21,8 @@ from controller.state.roles import Role
 IN_LINE = Blocked("it waits for its turn, as other loads are under way", Until.SOON)
 
 _FREE_PART = 0.25
-# A requester that free GPUs did not help waits for something else.
+# Free a node's GPUs for one requester only this often. If that did not help, it lacks something
+# else.
 _TRY_AGAIN_SECONDS = 600.0
 
 
@@ -32,7 +33,7 @@ class Reserve:
         """When we last freed a node's GPUs for a requester, by its UID and the node."""
 
     def running(self) -> list[Preloader]:
-        """Returns the preloaders that hold GPUs for a load, or are about to."""
+        """Returns the preloaders that have GPUs for a load, or are about to get them."""
         states, stopping = self._index.states, self._cluster.preloads.stopping
         return [
             pod
@@ -42,9 +43,9 @@ class Reserve:
         ]
 
     def lacks_gpus(self, config: Ref, gpus: int, running: list[Preloader]) -> Blocked | None:
-        """Keeps a quarter of the config's GPUs free.
+        """Blocks a load that would leave less than a quarter of the config's GPUs free.
 
-        A namespace's first preloader may reach into that quarter, or a small fleet would have none.
+        A namespace's first preloader may use that quarter, or a small fleet could never preload.
         """
         index, nodes = self._index, self._index.nodes.get(config, ())
         total, free = index.gpus[config], index.free_gpus[config]
@@ -94,7 +95,7 @@ class Reserve:
     def _in_the_way(
         self, requester: Requester, state: NodeState, running: list[Preloader]
     ) -> list[Preloader]:
-        """Returns the node's preloaders without which the requester could run there."""
+        """Returns the node's preloaders that must stop so that the requester can run there."""
         needs, placement = dict(requester.requests), requester.placement
         gpus = needs.pop(NVIDIA_GPU, 0) // UNIT
         if not gpus and (requester.has_claims or placement.shares_gpus):
@@ -128,7 +129,7 @@ class Reserve:
 
 
 def _has_room(state: NodeState, requests: dict[str, int]) -> bool:
-    """Whether the node could give the requests, if the launchers of its loads were gone too."""
+    """Whether the node could meet the requests once the launchers of its loads were gone."""
     used = Counter(state.requested)
     for each in (x for x in state.launchers if x.pod.live and x.role is not Role.LOADING):
         used.update(dict(each.pod.requests))

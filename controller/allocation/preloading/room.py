@@ -51,7 +51,7 @@ def make_room(
         is_expendable = on.may_trim and worths.get(victim.pod.uid, NO_WORTH).tier < lowest_spared
         if not (is_expendable or (victim.pod.namespace != namespace and is_within_share)):
             return blocked
-    # Another namespace's limit, or its sleepers that may not go, take nothing from an even share.
+    # A namespace within its even share may load on GPUs that another namespace has crowded.
     if (left := lack(kept)) and (not is_within_share or capacity.excess_memory(state, kept)):
         return left
     return len(victims), sum(worths.get(x.pod.uid, NO_WORTH).value for x in victims)
@@ -60,7 +60,7 @@ def make_room(
 def _new_launchers(desired: DesiredSpares, on: Candidate, choice: GpuChoice) -> list[LauncherState]:
     """Returns the launchers as they would be after the load.
 
-    Where the GPUs are unknown, the first one stands for a sleeper on each that it may get. A
+    Where the GPUs are unknown, the first launcher gets a sleeper on every GPU that is possible. A
     canary's sleeper need not stay, so it counts only as a load.
     """
     key, size = desired.key(on.state.node.name), desired.profile.size
@@ -72,9 +72,9 @@ def _new_launchers(desired: DesiredSpares, on: Candidate, choice: GpuChoice) -> 
 
 
 def _over_half(desired: DesiredSpares, on: Candidate, *, is_trial: bool) -> Blocked | None:
-    """Keeps the spares of `auto` within half of the memory of a node that has no budget.
+    """Blocks a spare of `auto` that would take those past half the memory of an unbudgeted node.
 
-    The first one may always be tried, as a size that is only guessed may be far too large.
+    The first load is always allowed, as a guessed size may be far too large.
     """
     state, memory = on.state, on.state.node.allocatable.get(MEMORY)
     if desired.declared or desired.staged or state.idle_memory_budget is not None or not memory:
@@ -97,7 +97,7 @@ def _over_half(desired: DesiredSpares, on: Candidate, *, is_trial: bool) -> Bloc
 def _over_budget(
     desired: DesiredSpares, on: Candidate, added: list[LauncherState]
 ) -> Blocked | None:
-    """Checks the idle memory budget, which makes its own room from the least valuable launchers."""
+    """Blocks a load that exceeds the idle memory budget even without the launchers that may go."""
     state, namespace = on.state, desired.model.namespace
     if (budget := state.idle_memory_budget) is None:
         return None
@@ -111,7 +111,7 @@ def _over_budget(
         namespaces = len({namespace, *(each.pod.namespace for each in idle)})
         of_others = min(of_others, budget * (namespaces - 1) // namespaces)
     else:
-        # Empty launchers give way, all but one.
+        # All empty launchers but one may be deleted to make room.
         fixed = [each for each in own if each not in empties[1:]]
     request = max((memory_of(each.pod.requests) for each in empties), default=0)
     new = len(added) * max(desired.profile.size.amount, request)

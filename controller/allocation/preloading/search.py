@@ -1,4 +1,4 @@
-"""Searches the nodes for a model's next load, and heeds the backoff after each failure."""
+"""Searches the nodes for a model's next load, and respects the backoff after each failure."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ class LoadSearch:
     def __init__(self, cluster: Cluster, spares: SpareIndex, pools: Pools) -> None:
         self.reserve = Reserve(cluster, spares)
         self.yielded: Timers[str, None] = Timers()
-        """The nodes that a waiting requester is to get, and until when they take no load."""
+        """The nodes that are kept for a waiting requester, and until when they take no load."""
         self._cluster, self._index, self._pools = cluster, spares, pools
 
     def place_on(
@@ -54,7 +54,7 @@ class LoadSearch:
             return Blocked(halt.text, Until.FIXED)  # Nothing could be trimmed to make room.
         fault = state.faults.get(key.namespace)
         if fault and (fault.is_avoided or instances_of(state, desired.id)):
-            # On trial, a load may test the node, but not by making a second copy of a sleeper.
+            # A load may test a node that is on trial, but must not duplicate a sleeper there.
             return Blocked(f"on {node}, {fault.text}")
         if (failure := history.place_failures.get(key)) and now < failure.retry_at:
             return _in_backoff(f"a preload failed on {node}", failure)
@@ -116,7 +116,7 @@ class LoadSearch:
         )
 
     def allowed(self, found: Load | Blocked, running: list[Preloader]) -> Load | Blocked:
-        """Returns the load, unless it would take what is kept for requesters."""
+        """Returns the load, or `Blocked` if it would take GPUs or quota kept for requesters."""
         if isinstance(found, Blocked):
             return found
         lacks_gpus = self.reserve.lacks_gpus(found.key.config_ref, found.gpus, running)
@@ -132,7 +132,7 @@ class LoadSearch:
         if why := desired.obstacle or desired.too_large:
             return Blocked(why, Until.FIXED)
         failure = self.failure(desired)
-        # After a failure, one load at a time shows whether the model is mended.
+        # After a failure, only one load at a time tests whether the model works again.
         if failure and (now < failure.retry_at or self._index.total(desired.id).loading):
             return _in_backoff("its preload failed", failure, Until.FIXED)
         if now < (until := self._after_deaths(desired)):
@@ -146,7 +146,7 @@ class LoadSearch:
         return self._cluster.history.preload_failure(desired.model, desired.template_hash)
 
     def _after_deaths(self, desired: DesiredSpares) -> float:
-        """Returns when the model may be loaded again. One death alone delays nothing."""
+        """Returns when the model may be loaded again after its sleepers died. One death is free."""
         if (usage := self._cluster.history.usage.get(desired.model.ref)) is None:
             return 0.0
         return usage.died_at + doubling(

@@ -20,17 +20,17 @@ Held = tuple[LauncherState, InstanceState]
 
 
 class Tally(NamedTuple):
-    """What one node, or the fleet, has of one model."""
+    """Counts one model's spares and sleepers, on one node or in the whole fleet."""
 
     available: int = 0
     """How many starts would be hot now."""
     held: int = 0
-    """The same, once the preloaders have given their GPUs back."""
+    """How many starts will be hot once the running preloaders have released their GPUs."""
     loading: int = 0
     """The spares that running loads will add."""
     sleepers: int = 0
     covers: int = 0
-    """Nodes with a device plugin that have the model on most of their GPUs."""
+    """How many nodes with a device plugin have the model on most of their GPUs."""
 
     def plus(self, other: "Tally", sign: int = 1) -> "Tally":
         return Tally(*(a + sign * b for a, b in zip(self, other, strict=True)))
@@ -43,7 +43,7 @@ class Ranking(NamedTuple):
     worths: dict[str, Worth]
     """By the launcher's UID."""
     auto_memory: int
-    """What the node's spares of `auto` take."""
+    """The memory that the node's spares of `auto` take."""
 
 
 class SpareIndex:
@@ -51,7 +51,7 @@ class SpareIndex:
         self.desired: dict[SpareId, DesiredSpares] = {}
         self.by_config: dict[Ref, set[SpareId]] = {}
         self.states: dict[str, NodeState] = {}
-        """Of the nodes that have instances or preload, without the launchers that must go."""
+        """The nodes that have instances or preload, as they will be after their trims."""
         self.nodes: dict[Ref, dict[str, None]] = {}
         """By config, its nodes that are not being emptied."""
         self.gpus: Counter[Ref] = Counter()
@@ -59,13 +59,15 @@ class SpareIndex:
         self.free_gpus: Counter[Ref] = Counter()
         self.gpus_of_others: Counter[Ref] = Counter()
         self.begun: dict[SpareId, set[str]] = {}
-        """The nodes with a device plugin where the model has sleepers, and yet no spare."""
+        """The nodes with a device plugin where the model has some sleepers, but too few for a
+        spare.
+        """
         self.changed: set[SpareId] = set()
         """Those whose desired spares or tally have changed, until the queue takes them."""
         self.changes = 0
         """Rises with each change that may make room for a load."""
         self.windows: Timers[Ref, None] = Timers()
-        """When the schedule of each model that has one may open or close."""
+        """For each model with a schedule: when a window may next open or close."""
         self._cluster = cluster
         self._dirty: set[Ref] = set()
         self._rankings: dict[str, Ranking] = {}  # by node, until any sum changes
@@ -109,7 +111,7 @@ class SpareIndex:
         return nodes
 
     def update(self, node: str, state: NodeState | None, configs: Iterable[Ref]) -> None:
-        """Replaces what the node adds to the fleet's sums. `configs` are those that it has."""
+        """Replaces the node's part of the fleet's sums. `configs` are those that preload there."""
         old, before = self.states.get(node), self._tallies.get(node, {})
         after = dict(self._tally(state)) if state else {}
         for spares in before.keys() | after.keys():
@@ -143,16 +145,16 @@ class SpareIndex:
         self.changes += 1
 
     def ranking_of(self, node: str, now: float) -> Ranking:
-        """Ranks a node as it was last counted. The searches of all models share the result."""
+        """Returns a node's ranking from a cache, which the searches of all models share."""
         if node not in self._rankings:
             self._rankings[node] = self.rank(self.states[node], now)
         return self._rankings[node]
 
     def rank(self, state: NodeState, now: float) -> Ranking:
-        """Works out what each launcher's sleepers are worth, given those on other nodes.
+        """Scores each launcher's sleepers, given the sleepers on other nodes.
 
-        A model's k-th sleeper has 1/k of its value. Where it takes a sleeper on each of a node's
-        GPUs to make one spare, those sleepers share one k.
+        A model's k-th sleeper has 1/k of the model's value. Where one spare needs a sleeper on each
+        of a node's GPUs, those sleepers share one k.
         """
         worths, auto_memory = dict[str, Worth](), 0
         is_dra = state.gpus.assignment is GpuAssignment.DRA
@@ -183,7 +185,7 @@ class SpareIndex:
                 before = worths.get(launcher.pod.uid, NO_WORTH)
                 worths[launcher.pod.uid] = Worth(max(tier, before.tier), before.value + value / k)
             if desired and not (desired.declared or desired.staged):
-                # A cover counts whole, so that one that has begun can be completed.
+                # A model on most GPUs counts as on all, so that its spare can be completed.
                 loads = sum(launcher.role is Role.LOADING for launcher, _ in instances)
                 auto_memory += (
                     state.gpus.count if is_cover else loads
@@ -198,7 +200,7 @@ class SpareIndex:
         return Tier.AUTO if SpareId(desired.model.ref, staged=True) in self.desired else Tier.OTHER
 
     def _set_desired(self, spares: SpareId, desired: DesiredSpares | None) -> Iterator[str]:
-        """Returns the nodes whose tallies depend on the change."""
+        """Stores or removes a model's desired spares. Yields the nodes whose tallies may change."""
         inventory = self._cluster.inventory
         for each, present in ((self.desired.get(spares), False), (desired, True)):
             if each:
@@ -229,7 +231,7 @@ class SpareIndex:
             yield spares, Tally(available, held, loading[spares], sleepers, int(is_cover))
 
     def _loading(self, state: NodeState) -> Counter[SpareId]:
-        """Counts the spares that are being loaded. A terminating Pod can linger on a dead node."""
+        """Counts the spares being loaded. Skips terminating Pods, which linger on a dead node."""
         loading: Counter[SpareId] = Counter()
         for pod in (each for each in state.preloaders if not each.terminating):
             job, config = pod.job, pod.key.config_ref
@@ -288,7 +290,7 @@ def _by_spares(state: NodeState) -> dict[SpareId, list[Held]]:
 
 
 def covers(state: NodeState, instances: list[Held]) -> bool:
-    """Whether the model is, or is being loaded, on more than half of the node's GPUs."""
+    """Whether the model is loaded, or being loaded, on more than half of the node's GPUs."""
     singles = {each.gpus for _, each in instances if len(each.gpus) == 1}
     unplaced = sum(not each.gpus for _, each in instances)
     return 2 * (len(singles) + unplaced) > state.gpus.count

@@ -19,7 +19,7 @@ _NODES_READ_FOR_A_REASON = 64
 
 
 class StagedLoads(NamedTuple):
-    """What keeps a node, or a config, from being staged though its staged launchers are Ready."""
+    """The loads that a node or a config still needs before it counts as staged."""
 
     pending: str = ""
     failure: str = ""
@@ -44,7 +44,10 @@ class Stagings:
         return on_node.get(key, NOTHING_TO_LOAD) if on_node else NOTHING_TO_LOAD
 
     def note_proofs(self, state: NodeState) -> bool:
-        """Stores that a staged launcher here has a sleeper. Returns whether that is news."""
+        """Records that a staged template has loaded a model on the node's kind of hardware.
+
+        Returns whether that was not known before.
+        """
         history, hardware, is_news = self._cluster.history, state.node.hardware, False
         for each in state.launchers:
             if each.role is Role.STAGED and each.is_known and each.instances:
@@ -62,7 +65,10 @@ class Stagings:
         return is_news
 
     def update(self, node: str, keys: list[Key], now: float) -> tuple[set[Key], float | None]:
-        """Returns the keys to plan again, and when to look again. `keys` are those that preload."""
+        """Works out which of the node's preloading `keys` need a canary.
+
+        Returns the keys to plan again, and when to check again.
+        """
         before, after = self._canaries.get(node, {}), {}
         for key in before:
             self._queue.canaries.pop(key, None)
@@ -74,10 +80,10 @@ class Stagings:
         return changed, now + SIGNATURE_SECONDS if after else None
 
     def spares(self, config: Ref, now: float, most_searches: float) -> StagedLoads:
-        """Returns what the config's staged launchers lack of its spares.
+        """Returns which of the config's spares its staged launchers still lack.
 
-        A declared spare that the live launchers have must be carried. One of `auto` is waited for
-        only while it can be loaded. Neither undoes a staging that was complete.
+        Staging waits for each declared spare that the live launchers have, and for a spare of
+        `auto` only while it can be loaded. A staging that was complete stays complete.
         """
         cluster, index = self._cluster, self._index
         record = cluster.history.rollouts.get(cluster.templates.next_of(config) or config)
@@ -136,7 +142,8 @@ class Stagings:
     def _candidates(self, config: Ref, now: float) -> list[DesiredSpares]:
         """Returns the staged spares, the declared and the most valuable first.
 
-        A model that does not load in the live launchers either would prove nothing.
+        Skips models that fail in the live launchers too, as their failure says nothing about the
+        new template.
         """
         index, profiles = self._index, self._cluster.profiles
         staged = (index.desired[each] for each in index.by_config.get(config, ()) if each.staged)
