@@ -47,7 +47,7 @@ def namespace_of(record: Record) -> str:
 
 
 def halts_for(record: Record) -> list[Halt]:
-    """Returns what must halt if a change of the record is only half in the indexes."""
+    """Returns the work to halt if indexing a change of this record failed half way."""
     namespace, stage = namespace_of(record), Stage.INDEX
     match record.pod if isinstance(record, Orphan | InactiveRequester) else record:
         case Launcher() | Preloader() | PodGroup() as pod:
@@ -76,14 +76,14 @@ class Changed(NamedTuple):
 
 
 class Listed(NamedTuple):
-    """These served namespaces have whole lists now, and the others do not."""
+    """Names the served namespaces whose lists are complete. All others are incomplete."""
 
     namespaces: Mapping[str, tuple[int, int]]
     """Each with the versions of its Pod and PodGroup caches. "" stands for all namespaces."""
 
 
 class Availability(NamedTuple):
-    """An optional API can be used, or cannot."""
+    """Says whether an optional API can be used in a namespace."""
 
     api: OptionalApi
     namespace: str
@@ -92,16 +92,16 @@ class Availability(NamedTuple):
 
 
 class Rewound(NamedTuple):
-    """etcd was restored from a backup, so no version that we hold means anything."""
+    """Says that etcd was restored from a backup, so every resource version we know is void."""
 
 
 class Lead(NamedTuple):
-    """Start to decide. Each namespace is taken up, with its history, once its lists are whole."""
+    """Start to lead. Each namespace is served, with its history, once its lists are complete."""
 
     histories: Mapping[str, Saved] = {}
-    """By the namespace that each is for, or by "" for all."""
+    """By namespace, or by "" for all."""
     preview: bool = False
-    """Only work out what the leader does, as a command must."""
+    """Only work out what the leader would do, without acting. The commands use this."""
 
 
 class Resign(NamedTuple):
@@ -109,7 +109,7 @@ class Resign(NamedTuple):
 
 
 class AssumedDryRun(NamedTuple):
-    """Stands for a dry run that a command may not send."""
+    """Supplies the assumed result of a dry run that a command may not send."""
 
     config: Ref
     dry_run: DryRun

@@ -15,9 +15,9 @@ from controller.state.cluster import Cluster
 
 S = TypeVar("S", contravariant=True)
 
-# As the API server's own: no vowels, so no words.
+# The API server's alphabet for generated names. It has no vowels, so it spells no words.
 _ALPHABET = "bcdfghjklmnpqrstvwxz2456789"
-# Its five characters would collide a few times in every 40,000 launchers.
+# The API server's five characters would collide a few times in every 40,000 launchers.
 _SUFFIX_LENGTH = 8
 
 
@@ -30,11 +30,11 @@ class Setup:
     max_in_flight: int = 16
     status_interval: float = 1.0
     release: str = ""
-    """Our mark on the DeviceClasses that we steer."""
+    """The value with which we mark the DeviceClasses that we steer."""
     seed: str = ""
-    """New Pods' names follow from it, so it must differ between processes."""
+    """Seeds the names of new Pods, so it must differ between processes."""
     node_pods_interval: float = 45.0
-    """How often the Pods of a node with sleepers are listed, to see what other workloads hold."""
+    """How often to list the Pods of a node with sleepers, to see what other workloads use."""
 
 
 class LogLine(NamedTuple):
@@ -59,17 +59,17 @@ class Context:
     scheduler: Scheduler
     allocator: Allocator
     synced: Callable[[str], bool]
-    """Whether a namespace's lists are whole, and its history restored."""
+    """Whether a namespace's lists are complete, and its history restored."""
     name_seed: str
     counts: CountIndex = field(default_factory=CountIndex)
     events: list[EventRecord] = field(default_factory=list)
     log: list[LogLine] = field(default_factory=list)
     changed_namespaces: set[str] = field(default_factory=set)
-    """Those whose statuses may be out of date. "" stands for all."""
+    """The namespaces whose statuses may be out of date. "" stands for all."""
     named: int = 0
 
     def new_name(self, template: Template) -> str:
-        """We choose a launcher's name, so that an uncertain create can be repeated safely."""
+        """Generates a launcher's name here, so that an uncertain create is safe to repeat."""
         return self.with_suffix(template.pod["metadata"]["generateName"])
 
     def with_suffix(self, prefix: str) -> str:
@@ -87,4 +87,4 @@ class Reconciler(Protocol[S]):
         """Returns the write that is due now, if one still is, and notes that it is under way."""
 
     def record(self, outcome: Outcome, now: float) -> Retry | None:
-        """Takes in what the API server answered."""
+        """Records what the API server answered. Returns a `Retry` if the write must be repeated."""

@@ -10,9 +10,10 @@ from controller.planning.events import EventRecord
 def run_until_idle(
     engine: Engine, now: float, send: Callable[[Write], None] | None = None, *, raises: bool = True
 ) -> list[EventRecord]:
-    """Returns the Events that came of it, and by default raises a fault in our own code.
+    """Steps the engine until it is idle, and returns the Events that it produced.
 
-    `send` must record each write's outcome, at once or later. Without it, nothing is written.
+    `send` must record each write's outcome, at once or later. Without it, nothing is written. With
+    `raises`, an error in our own code is raised, not only logged.
     """
     events = []
     while True:

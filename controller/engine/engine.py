@@ -54,10 +54,13 @@ class Engine:
         self.setup = setup or Setup()
         self.cluster = Cluster(options, self.setup.served)
         self.term: Term | None = None
-        """All that holds only while we lead. Without it the engine only keeps its indexes."""
+        """The state that exists only while we lead.
+
+        Without it the engine only keeps its indexes.
+        """
 
     def apply(self, change: Change, now: float) -> None:
-        """Takes in a change, and makes dirty what it may affect."""
+        """Indexes a change, and marks what it may affect for planning."""
         cluster, term = self.cluster, self.term
         if term:
             term.scheduler.advance(now)
@@ -102,7 +105,7 @@ class Engine:
         return step
 
     def record(self, outcome: Outcome, now: float) -> None:
-        """Takes in the outcome of a write of the current term."""
+        """Records the outcome of a write that the current leader loop handed out."""
         assert self.term
         if isinstance(outcome.pod, Launcher):
             outcome = structs.replace(outcome, pod=self.cluster.fma.identified(outcome.pod))
@@ -136,12 +139,12 @@ class Engine:
             self.cluster.halts.note(halt, error, now)
 
     def _follow_schedules(self, now: float) -> None:
-        """A window that opens or closes acts as an edit of its policy."""
+        """Applies each policy again whose schedule window has opened or closed."""
         for _, policy in list(self.cluster.windows.due(now)):
             self.apply(Changed(policy, policy), now)
 
     def _index(self, old: Any, new: Any, now: float) -> set[Key]:
-        """Both records are of one type, which mypy cannot follow. Returns the keys affected."""
+        """Indexes a change, and returns the keys that it affects. Both records are of one type."""
         cluster = self.cluster
         record: Record = either(old, new)
         match record:

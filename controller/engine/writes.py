@@ -25,13 +25,13 @@ class Priority(IntEnum):
     """Dry runs, statuses and other writes that are few, and that a fill must not hold up."""
     BULK = 3
     SWEEP = 4
-    """A key that is planned with all the others, and probably needs nothing. Staging too."""
+    """A key that is planned in a pass over all keys, and probably needs nothing. Also staging."""
     RETRY = 5
     """Last, so that neither a failing key nor housekeeping delays a launcher."""
 
 
 class Lane(StrEnum):
-    """Each has its own slots, so a webhook that hangs on one kind of write holds up no other."""
+    """The write queues. Each has its own slots, so a hung webhook blocks only one kind of write."""
 
     LAUNCHERS = "write"
     DRY_RUNS = "dry_run"
@@ -129,7 +129,7 @@ Request = (
 
 
 class Write(Struct, frozen=True):
-    """One request, with all that is needed to send it. A few only read."""
+    """One API request, with all that is needed to send it. A few of them only read."""
 
     scope: Scope
     request: Request
@@ -160,7 +160,7 @@ class FailureKind(Enum):
     INVALID = auto()
     """The object itself is wrong."""
     DENIED = auto()
-    """A considered no, which people should see."""
+    """The server refused on purpose, as for RBAC or admission. Users should see the message."""
     TIMEOUT = auto()
     TRANSIENT = auto()
 

@@ -1,1 +1,1 @@
-"""What to do: the plan for a key, and the pace of rollouts. The time is always an argument."""
+"""Plans each key's writes, and paces rollouts. No I/O, and the time is always an argument."""

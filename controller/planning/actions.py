@@ -17,9 +17,9 @@ class Delete(Struct, frozen=True):
     launcher: Launcher
     why: DeleteReason
     checks_node: bool = False
-    """First read the Node, and go on only if the cache has it right. Its watch may lag.
+    """Read the Node first, and delete only if the cache agrees, as the watch may lag.
 
-    That a node is gone is always checked.
+    A delete because the node is gone is always checked.
     """
 
     @property
@@ -35,7 +35,7 @@ class Delete(Struct, frozen=True):
 class MarkStuck(Struct, frozen=True):
     launcher: Launcher
     explanation: str
-    """Empty to take the label off."""
+    """Why the launcher is stuck. Empty to remove the label."""
 
 
 class Patch(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""A plan in the making."""
+"""Collects the actions and reasons of one key's plan."""
 
 from controller.allocation.key_view import KeyView
 from controller.allocation.reasons import DeleteReason, ReasonCode

@@ -79,9 +79,9 @@ def count_up(
 
 
 def _not_ready_for_preloading(builder: PlanBuilder, ready: int, cause: Reason | None) -> int:
-    """Counts the launchers that are not Ready only because preloading is at work.
+    """Counts the launchers that are not Ready only because of preloading, and so are no shortage.
 
-    Every requester must have a Ready launcher, and a cause that will not mend is a shortage too.
+    A launcher that a requester needs, or that is stalled, is still a shortage.
     """
     if cause and (cause.code in _STALLING or cause.code is ReasonCode.BACKOFF):
         return 0

@@ -1,4 +1,4 @@
-"""The Events that come of a plan. That of a hold has a label and annotations for programs."""
+"""Builds the Events for a plan. A hold's Event has a label and annotations for programs."""
 
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The PodGroups of a key.
+"""Plans the PodGroups of a key.
 
 A group's settings never change. A template with another queue or priority gets another group, so
 that a typo there cannot move running launchers, or make bound ones preemptible.
@@ -11,7 +11,7 @@ from controller.planning.builder import PlanBuilder
 
 
 def tend_groups(builder: PlanBuilder, joining: int | None) -> bool:
-    """Plans for this many new members, and returns whether they can be created now.
+    """Plans the key's groups for `joining` new members. Returns whether those can be created now.
 
     With None, groups are only shrunk and removed.
     """
@@ -35,7 +35,7 @@ def tend_groups(builder: PlanBuilder, joining: int | None) -> bool:
 
 
 def tend_staged_group(builder: PlanBuilder, joining: int) -> bool:
-    """The same for staged launchers, which have a group of their own."""
+    """Plans the staged launchers' own group. Returns whether new members can be created now."""
     if (name := _staged_group(builder)) is None or builder.snapshot.groups_problem is not None:
         return name is None
     group = next((each for each in builder.snapshot.groups if each.name == name), None)
@@ -51,7 +51,7 @@ def _staged_group(builder: PlanBuilder) -> str | None:
 def _tend(
     builder: PlanBuilder, name: str, group: PodGroup | None, joining: int, *, staged: bool = False
 ) -> bool:
-    """Returns whether the group is as it should be."""
+    """Plans the write that one group needs. Returns whether it is ready for new members."""
     if group and group.terminating:
         return False
     in_group = [launcher for launcher in builder.snapshot.launchers if launcher.group == name]

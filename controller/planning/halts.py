@@ -1,4 +1,4 @@
-"""Takes out of a plan the writes that an internal error has made unsafe."""
+"""Removes from a plan the writes that an internal error has made unsafe."""
 
 from msgspec import structs
 

@@ -1,4 +1,4 @@
-"""The phases of a load, read from its two Pods alone, so that any leader can take it over.
+"""Plans the next step of each load, from its Pods alone, so that any leader can take it over.
 
 The launcher is hidden from the binder before its preloader exists. It is revealed once its model
 sleeps, and is deleted if the load ends in any other way.
@@ -31,9 +31,9 @@ class Step(Enum):
 
 
 def follow_loads(builder: PlanBuilder) -> dict[str, Json]:
-    """Deletes the launchers whose loads came to nothing.
+    """Deletes the launchers whose loads failed or were stopped.
 
-    Returns the annotations that hide or reveal the others, by UID.
+    Returns the annotations that hide or reveal the other launchers, by UID.
     """
     annotations: dict[str, Json] = {}
     for launcher in builder.snapshot.launchers if builder.snapshot.loads else ():
@@ -58,7 +58,7 @@ def follow_loads(builder: PlanBuilder) -> dict[str, Json]:
 
 
 def next_step(launcher: Launcher, load: LoadState, now: float) -> Step:
-    """Returns what to do with a launcher that is not bound."""
+    """Returns the next step in the load of a launcher that is not bound."""
     pod = load.preloader
     if not launcher.preloader:
         # A preloader of version 1 began without hiding its launchers.
@@ -80,7 +80,7 @@ def next_step(launcher: Launcher, load: LoadState, now: float) -> Step:
 
 
 def why_stuck(pod: Preloader, now: float) -> str:
-    """Returns why a preloader that has not reported never will."""
+    """Returns why a preloader will never report, or an empty string if it still may."""
     if pod.unschedulable and now >= pod.created + SCHEDULING_SECONDS:
         return f"the preloader cannot be scheduled: {pod.unschedulable}"
     if pod.restarts >= _MOST_RESTARTS:

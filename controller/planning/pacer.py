@@ -22,17 +22,17 @@ _STAGING_SURGE = Amount(10, percent=True)
 _TAKING_A_PLACE = (Progress.BOOTING, Progress.HALTED)
 
 Judge = Callable[[Key, str, bool], Progress]
-"""Gives a key's progress with a template hash, staged or not, from its Pods alone."""
+"""Returns a key's progress with a template hash, staged or not, from its Pods alone."""
 
 
 class _Pace(NamedTuple):
     surge: Amount | None
     paused: str
-    """Why no more nodes start, if so."""
+    """Why no more nodes may start. Empty if the rollout is not paused."""
 
 
 class _Rollout:
-    """The progress of each node with one template. Only staging has kinds and canaries."""
+    """Tracks each node's progress with one template. Only staging groups nodes by hardware."""
 
     def __init__(self, template_hash: str, pace: _Pace, *, staged: bool) -> None:
         self.template_hash, self.pace, self.staged = template_hash, pace, staged
@@ -101,7 +101,7 @@ class RolloutPacer:
         self._making_room: dict[Ref, dict[str, int]] = {}  # by config, then by node
 
     def refresh(self, judge: Judge, synced: Callable[[str], bool]) -> None:
-        """Follows a change of the configs. A new rollout starts from the Pods that exist."""
+        """Updates the rollouts after a config changed. A new one starts from the existing Pods."""
         cluster, earlier, self._rollouts = self._cluster, self._rollouts, {}
         for ref, live in cluster.revisions.items():
             if live.options.is_next or not synced(ref[0]):
@@ -137,7 +137,10 @@ class RolloutPacer:
         return bool(rollout and rollout.is_proven_for(key.node, self._kind(key.node, True)))
 
     def settle(self, key: Key, plan: Plan) -> set[Key]:
-        """Takes or frees the key's places by its new plan. Returns the keys whose turn has come."""
+        """Updates the key's place in its rollouts from its plan.
+
+        Returns the keys that may start.
+        """
         counts, moved = plan.counts, []
         if counts.refusal or self._making_room:
             self._note_room(key, plan)
@@ -165,7 +168,7 @@ class RolloutPacer:
         }
 
     def making_room_elsewhere(self, key: Key) -> int:
-        """Returns how many replacements the config's other nodes have made room in a quota for."""
+        """Counts the replacements for which the config's other nodes have freed quota."""
         by_node = self._making_room.get(key.config_ref, {})
         return sum(by_node.values()) - by_node.get(key.node, 0)
 
@@ -184,7 +187,7 @@ class RolloutPacer:
         if progress is Progress.WAITING and (
             not is_denied or (staged and counts.staged.node_fault)
         ):
-            # It waits for something else, and must not block the head of the line.
+            # The node waits for something else, and must not block the nodes behind it.
             return Progress.NONE
         # A refused dry run halts every node, and gives none of them a place.
         has_booting = counts.missing < counts.wanted - counts.ready
@@ -201,7 +204,7 @@ class RolloutPacer:
 
 
 def _pace(own: ConfigOptions, live: ConfigOptions) -> _Pace:
-    """A next config's own options go before those of its live config."""
+    """Returns a rollout's pace. A next config's own options override its live config's."""
     paused = "the rollout is paused" if (live.paused if own.paused is None else own.paused) else ""
     for option in (names.MAX_SURGE, names.PAUSED):
         if option in own.errors or option in live.errors:

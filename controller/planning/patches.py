@@ -1,4 +1,4 @@
-"""Keeps a launcher's metadata true: hashes, steering labels, inventory, marks for node tools."""
+"""Plans patches of launchers' metadata: hashes, steering labels, inventory, scale-down marks."""
 
 from collections.abc import Mapping
 
@@ -19,10 +19,10 @@ _USAGE_LAG_SECONDS = 60
 def patch_launchers(
     builder: PlanBuilder, visibility: Mapping[str, Json], *, is_usable: bool
 ) -> None:
-    """All that one launcher needs goes in one patch, as each may cost the binder a retry.
+    """Plans at most one patch for each launcher, as each patch may cost the binder a retry.
 
-    Without a usable config, only what steers requesters is kept true. `visibility` has the
-    annotations that hide or reveal a launcher, by UID.
+    Without a usable config, only the metadata that steers requesters is updated. `visibility` has
+    the annotations that hide or reveal a launcher, by UID.
     """
     for launcher in builder.snapshot.launchers:
         if launcher.terminating and launcher.steering_labels and not launcher.requester:
@@ -53,7 +53,7 @@ def patch_launchers(
 
 
 def _steering(launcher: Launcher, builder: PlanBuilder) -> tuple[Json, Json]:
-    """Returns the changes to its labels and to its annotations."""
+    """Returns the changes to a launcher's steering labels, and to its inventory annotation."""
     steering = builder.snapshot.steering
     if steering is None:
         keeps = launcher.inventory is None or names.STEER in builder.config_options.errors
@@ -79,7 +79,7 @@ def _facts(instance: Instance | None) -> Instance | None:
 
 
 def _can_wait(instance: Instance, saved: Instance | None) -> bool:
-    """Whether it was only used again, and so soon that this is not worth a patch of its own."""
+    """Whether only the instance's use count changed, and too little to need its own patch."""
     if saved is None or _facts(structs.replace(instance, uses=saved.uses)) != _facts(saved):
         return False
     soon = 0 <= instance.last_used - saved.last_used < _USAGE_LAG_SECONDS

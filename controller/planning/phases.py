@@ -1,4 +1,4 @@
-"""The phase of each launcher, and the label that marks a stuck one."""
+"""Works out the phase of each launcher, and plans the label that marks a stuck one."""
 
 from controller.allocation.reasons import ReasonCode
 from controller.model.duration import format_duration
@@ -33,7 +33,7 @@ def _startup_phase(launcher: Launcher, builder: PlanBuilder) -> Phase:
 def should_replace(launcher: Launcher, builder: PlanBuilder) -> bool:
     """Whether a stuck launcher has been unready for the whole threshold.
 
-    FMA's clock runs from scheduling, so by it one failed probe makes an old launcher stuck.
+    FMA counts from scheduling, so by its rule one failed probe makes an old launcher stuck.
     """
     since = launcher.unready_since
     return launcher.live and (
@@ -42,7 +42,7 @@ def should_replace(launcher: Launcher, builder: PlanBuilder) -> bool:
 
 
 def stuck_ones(builder: PlanBuilder, phases: list[Phase]) -> list[Launcher]:
-    """Returns the current launchers that are worth replacing, the oldest first."""
+    """Returns the current launchers that should be replaced as stuck, the oldest first."""
     if set(phases).isdisjoint(STUCK_PHASES):
         return []
     in_phase = zip(builder.snapshot.launchers, phases, strict=True)
@@ -57,14 +57,14 @@ def failure_of(launcher: Launcher, builder: PlanBuilder) -> str:
     if launcher.finished:
         return f"a launcher has ended: {launcher.finished}"
     is_stuck = _startup_phase(launcher, builder) in STUCK_PHASES
-    # One that has never been Ready is stuck by FMA's clock. Another gets the whole threshold anew.
+    # FMA's rule is enough for a launcher that was never Ready. Others get the whole threshold.
     if is_stuck and (not builder.has_been_ready(launcher) or should_replace(launcher, builder)):
         return stuck_explanation(launcher, builder)
     return ""
 
 
 def report_progress(launcher: Launcher, phase: Phase, builder: PlanBuilder) -> None:
-    """Says what a launcher is waiting for, and keeps its label true."""
+    """Adds the reason that a launcher is not Ready, and plans a change of its stuck label."""
     if launcher.requester and launcher.finished and not launcher.terminating:
         builder.say(ReasonCode.BOUND_LAUNCHER_FAILED, stranded(launcher))
     if not launcher.live or launcher.name in builder.leaving or launcher in builder.loading:
@@ -84,7 +84,7 @@ def report_progress(launcher: Launcher, phase: Phase, builder: PlanBuilder) -> N
 
 
 def stranded(launcher: Launcher) -> str:
-    """FMA's binder does nothing about a bound launcher that has ended, and nor may we."""
+    """Returns the message for a bound launcher that has ended. Neither we nor FMA replace it."""
     return (
         f"launcher {launcher.name} has ended ({launcher.finished}) while bound, so requester "
         f"{launcher.requester_name} will never be served; delete the requester"

@@ -1,4 +1,4 @@
-"""The one place where rules meet a key's state. The controller and the commands both call it."""
+"""Plans one key from its snapshot. The controller and the commands both call `plan`."""
 
 from controller.allocation.fit import closed_because
 from controller.allocation.reasons import DeleteReason, ReasonCode
@@ -110,9 +110,9 @@ def _vacate(builder: PlanBuilder) -> None:
 
 
 def _replace_stuck(builder: PlanBuilder, stuck: list[Launcher]) -> None:
-    """The binder waits on a stuck launcher for good, and without one it would make its own.
+    """Replaces stuck launchers. Where a requester waits, it creates the replacement first.
 
-    So where a requester waits, the replacement is created first.
+    The binder would wait on a stuck launcher forever, and with no launcher would create its own.
     """
     if not stuck:
         return
@@ -130,7 +130,7 @@ def _replace_stuck(builder: PlanBuilder, stuck: list[Launcher]) -> None:
 
 
 def _not_held(builder: PlanBuilder) -> int:
-    """Returns how many of the missing may be created now. What a requester needs always may."""
+    """Returns how many missing launchers may be created now. A requester's never has to wait."""
     snapshot, waiting = builder.snapshot, builder.snapshot.demand.waiting
     if builder.missing and builder.old and snapshot.rollout_denial and not waiting:
         builder.say(ReasonCode.ROLLOUT_HELD, snapshot.rollout_denial)
@@ -180,7 +180,10 @@ def _report_budget(builder: PlanBuilder) -> None:
 
 
 def _backoff_is_over(builder: PlanBuilder) -> bool:
-    """Readiness counts from the last failure. A healthy sibling must not cancel every delay."""
+    """Whether a launcher has been Ready long enough to end the key's failure backoff.
+
+    The time counts from the last failure, so that a healthy sibling does not cancel every delay.
+    """
     backoff = builder.snapshot.backoff
     if backoff is None:
         return False

@@ -30,7 +30,7 @@ class Progress(StrEnum):
     """How far one node is with the launchers of one template."""
 
     NONE = "none"
-    """It wants none, or is closed to them."""
+    """The node wants no launchers, or is closed to them."""
     WAITING = "waiting"
     BOOTING = "booting"
     HALTED = "halted"
@@ -53,18 +53,18 @@ class Staged(Struct, frozen=True):
     ready: int = 0
     missing: int = 0
     problem: str = ""
-    """What halts it, or what it lacks."""
+    """What halts the staging, or what it lacks."""
     node_fault: bool = False
-    """The node is to blame for that, so another may go first."""
+    """The node caused the problem, so another node may go first."""
     canary: str = ""
-    """Why it has yet to load a model, if it must."""
+    """Why the node has yet to load a model as a canary. Empty if it need not."""
 
 
 NOTHING_STAGED = Staged()
 
 
 class KeyCounts(Struct, frozen=True):
-    """Hashable, and the same for most keys, so totals are kept as a count of each distinct one."""
+    """One key's counts. Most keys have equal ones, so totals count each distinct value."""
 
     desired: tuple[DesiredCount, ...] = ()
     demand: int = 0
@@ -75,7 +75,7 @@ class KeyCounts(Struct, frozen=True):
     up_to_date: int = 0
     missing: int = 0
     blocked: int = 0
-    """Those of the missing that the node will not take."""
+    """How many of the missing launchers the node will not take."""
     phases: tuple[int, ...] = (0,) * len(Phase)
     refusal: str = ""
     lacks_quota: bool = False
@@ -84,9 +84,9 @@ class KeyCounts(Struct, frozen=True):
     cause: str = ""
     """Why the key is short, if it is."""
     stalled: bool = False
-    """That cause will not mend itself."""
+    """The cause will not go away by itself."""
     held_back: int = 0
-    """Asked for, and left out of `wanted` by the idle memory budget."""
+    """How many launchers the idle memory budget has taken out of `wanted`."""
     stranded: int = 0
     """Requesters whose bound launcher has failed."""
     old: int = 0
@@ -109,14 +109,14 @@ class KeyCounts(Struct, frozen=True):
 
 class Plan(Struct, frozen=True):
     actions: tuple[Action, ...]
-    """Any one of them is safe to carry out alone. The best comes first."""
+    """The most important first. Each one is safe to carry out alone."""
     reasons: tuple[Reason, ...]
     counts: KeyCounts
     wake_at: float | None
     backoff_over: bool = False
     """The key's failure backoff has ended."""
     expendable: tuple[Launcher, ...] = ()
-    """Those that give way to any current launcher: staged, or old and replaced."""
+    """The launchers that any current one may preempt: staged, or old and already replaced."""
 
 
 class Decision(NamedTuple):

@@ -1,7 +1,7 @@
-"""Whether deleting an old launcher would make room in a quota for its replacement.
+"""Works out whether deleting an old launcher would free enough quota for its replacement.
 
-A mistyped size is refused too. That may not cost the launchers that a revert would bring back into
-use, so the replacement must fit the whole quota, and its node.
+A quota also refuses a mistyped size. That must not cost the launchers that a revert would bring
+back, so the replacement must fit both the whole quota and its node.
 """
 
 from controller.allocation.fit import hold_all, how_many_fit, used_by

@@ -7,7 +7,7 @@ from controller.planning.quota import replacements_without_quota
 
 
 def remove_victims(builder: PlanBuilder) -> None:
-    """Deletes those that the decisions across keys have chosen."""
+    """Deletes the launchers that the allocation has picked as victims."""
     target = builder.snapshot.target
     for launcher in (*builder.staged, *builder.old, *builder.current) if target.victims else ():
         if why := target.victims.get(launcher.uid):
@@ -19,12 +19,15 @@ def remove_victims(builder: PlanBuilder) -> None:
 
 
 def trim(builder: PlanBuilder) -> int:
-    """Returns how many old launchers are not replaced yet."""
+    """Deletes surplus and old launchers that have no hold. Returns how many old ones remain.
+
+    Only old launchers whose replacement is not Ready are counted.
+    """
     if not builder.old and len(builder.current) <= builder.asked - builder.occupied:
         return 0
     granted = builder.wanted if builder.wanted < builder.asked else None
     kept = retention(builder, builder.now, granted)
-    # Those that go for another reason make up for as many of the surplus.
+    # Wanted launchers that go for another reason are replaced by as many surplus ones.
     going = sum(each.name in builder.leaving for each in kept.wanted)
     for launcher, hold in reversed(kept.spare[going:]):
         if hold is None:

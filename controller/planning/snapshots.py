@@ -25,7 +25,7 @@ class Staging(Struct, frozen=True):
     revision: Revision
     refusal: Refusal | None = None
     denial: str = ""
-    """Why the node may not start yet, if so."""
+    """Why the node may not start staging yet. Empty if it may."""
     backoff: FailureBackoff | None = None
     proven: bool = False
     """Its launchers are Ready on another node of this kind, so this one is no canary."""
@@ -35,7 +35,7 @@ class Staging(Struct, frozen=True):
 
 
 class Steering(Struct, frozen=True):
-    """What an idle launcher of a steered config should carry."""
+    """The steering labels and inventory that an idle launcher should have."""
 
     labels: Collection[str]
     inventory: tuple[Instance, ...]
@@ -73,5 +73,4 @@ class Snapshot(KeyState, frozen=True):
     """Replacements that other nodes have, or have made room for. Counted only for a refusal."""
     staging: Staging | None = None
     hashes: Mapping[str, Json] = {}
-    """By UID, the annotations that the binder would look for on a launcher that is hidden, or
-    that has another FMA version's."""
+    """By UID, the hash annotations to give a launcher that is hidden, or of another FMA version."""

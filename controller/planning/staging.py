@@ -1,4 +1,4 @@
-"""A key's launchers of the next template. They boot before the edit that will make them current."""
+"""Plans a key's staged launchers, which boot before the edit that makes their template current."""
 
 import re
 
@@ -34,7 +34,7 @@ def stage(builder: PlanBuilder) -> Staged:
     own = [each for each in builder.staged if each.template_hash == revision.hash]
     builder.expendable += (each for each in own if each.live)
     hidden = [each for each in builder.loading if each.template_hash == revision.hash]
-    # Bound launchers get a twin too, or their nodes would be cold once they are released.
+    # Stage a launcher for each bound one too, or the node would be cold after the unbind.
     asked = max(min(builder.asked_by_policy, builder.wanted), min(staging.for_preloading, 1))
     most = max(asked, staging.for_preloading)
     wanted = asked if granted is None else min(asked, granted)
@@ -48,7 +48,7 @@ def stage(builder: PlanBuilder) -> Staged:
     own = [each for each in (*hidden, *own) if each.name not in builder.leaving]
     more = (most if granted is None else min(most, granted)) - len(own)
     if most > asked:
-        # Those that are added for loads hold up nothing while they boot.
+        # Launchers that are added for loads do not delay the staging while they boot.
         added = builder.ranked(own)[asked:]
         own = [each for each in own if each not in added or _failure_of(each, builder)]
     closed, live = closed_because(node, revision.dry_run.tolerations), builder.snapshot.revision
@@ -106,7 +106,7 @@ def stage(builder: PlanBuilder) -> Staged:
 
 
 def progress_of(launchers: list[Launcher], builder: PlanBuilder, *, proven: bool) -> Progress:
-    """Judges by these Pods alone, so that a new leader comes to the same answer.
+    """Returns a node's progress from these Pods alone, so that a new leader agrees.
 
     Unless the template is `proven`, a launcher must have stayed Ready for a while.
     """
@@ -119,7 +119,7 @@ def progress_of(launchers: list[Launcher], builder: PlanBuilder, *, proven: bool
 
 
 def _is_steady(launcher: Launcher, builder: PlanBuilder) -> bool:
-    """Each restart adds as much again to the time for which it must have been Ready."""
+    """Whether the launcher has been Ready for `min_ready`, and that again for each restart."""
     seconds, since = builder.options.min_ready * (1 + launcher.restarts), launcher.ready_since
     return since is not None and not (seconds and builder.wait_until(since + seconds))
 
@@ -166,7 +166,10 @@ def _added_for_loads(builder: PlanBuilder, staging: Staging, more: int) -> int:
 
 
 def _remove_abandoned(builder: PlanBuilder) -> None:
-    """They wait for a grace, as a GitOps sync may delete the next config before the promotion."""
+    """Deletes the launchers that are no longer staged, after a grace.
+
+    A GitOps sync may delete the next config just before it promotes the template.
+    """
     for launcher in builder.staged:
         assert builder.snapshot.staged_hashes
         until = builder.snapshot.staged_hashes[launcher.template_hash].until

@@ -1,1 +1,1 @@
-"""One reconciler for each kind of scope. It plans, makes a write, and takes in its outcome."""
+"""One reconciler for each kind of scope. Each plans, builds a write, and records its outcome."""

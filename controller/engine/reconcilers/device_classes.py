@@ -51,7 +51,7 @@ class DeviceClasses:
             self._postponed.update(self._cluster.device_classes)
 
     def refresh(self, now: float) -> None:
-        """Has the classes planned whose offers have changed."""
+        """Marks for planning the classes whose offers have changed."""
         gathering = self._refreshed_at <= now < self._refreshed_at + _GATHER_SECONDS
         if self.wake_at is not None and not gathering and not self._context.allocator.has_work:
             for name, each in self._cluster.device_classes.items():
@@ -80,7 +80,7 @@ class DeviceClasses:
             self._warn("", "")
             self._warn(name, "")
         elif failure.lacks_permission:
-            # The denial names the class that happened to come first.
+            # The API's message names whichever class came first, so use a general one.
             self._warn("", f"device steering is off: {_NO_PERMISSION}")
             return Retry(failure.message, _RETRY_SECONDS)
         elif failure.kind in (FailureKind.DENIED, FailureKind.INVALID):

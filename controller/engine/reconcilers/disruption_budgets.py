@@ -1,8 +1,8 @@
 """Keeps a PodDisruptionBudget on each namespace's bound launchers.
 
-Evicting a bound launcher ends its requester, whatever that Pod's own budget says. But a drain
+Evicting a bound launcher ends its requester, whatever the requester's own budget says. A drain
 fails on a Pod that has two budgets, so ours leaves out the launchers that a user's budget selects.
-It exists only while it protects a launcher, as some upgrades of a cluster do not begin otherwise.
+Ours exists only while it protects a launcher, as it would otherwise block some cluster upgrades.
 """
 
 from collections.abc import Iterator
@@ -64,7 +64,7 @@ class DisruptionBudgets:
             return Work(None, min(deadlines, default=None))
         if ours:
             return Work(Priority.CONTROL)
-        # Someone may keep deleting it.
+        # Back off from creating the budget, as someone may keep deleting it.
         creates, last = self._creates.get(namespace, (0, 0.0))
         if creates > 1 and now < (
             due := last + doubling(creates - 1, 1, options.refusal_backoff_max)
@@ -121,9 +121,10 @@ class DisruptionBudgets:
         return our_budget({dict(x.labels).get(names.DUAL, "") for x in left_out.values()} - {""})
 
     def _deserted(self, namespace: str) -> Iterator[tuple[Launcher, float]]:
-        """Yields each launcher whose requester is deleted, and from when it may be evicted.
+        """Yields each launcher whose requester is being deleted, and when it may be evicted.
 
-        The binder cannot release one whose instance is loading or dead, and a drain would wait.
+        The binder cannot release a launcher whose instance is loading or dead, so a drain would
+        hang on it.
         """
         occupancy = self._cluster.occupancy
         for ending in self._cluster.pods.ending.values():
@@ -133,7 +134,10 @@ class DisruptionBudgets:
                     yield each, ending.since + _UNBIND_SECONDS if each.serving else 0.0
 
     def _is_covered(self, launcher: Launcher, budgets: list[DisruptionBudget]) -> bool:
-        """Whether a user's budget selects it, and lets no drain get round its requester's."""
+        """Whether a user's budget selects the launcher, so that ours must leave it out.
+
+        Ours stays if the user's would let a drain bypass the budget of the launcher's requester.
+        """
         own = next((each for each in budgets if each.selects(launcher.labels)), None)
         if own is None or not own.allows_eviction:
             return own is not None

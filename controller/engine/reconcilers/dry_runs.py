@@ -1,4 +1,4 @@
-"""When to try each template with a dry run, and what to conclude from admission's answers."""
+"""Tests each template with a dry-run create, and records what admission did with it."""
 
 from msgspec import structs
 
@@ -32,14 +32,14 @@ class DryRuns:
     def __init__(self, context: Context) -> None:
         self.slow: set[Ref] = set()
         self.affected_keys: list[set[Key]] = []
-        """Those of each new result, until the keys' reconciler takes them."""
+        """The keys that each new result affects, until the `Launchers` reconciler takes them."""
         self._context, self._cluster = context, context.cluster
         self._tried_at: dict[Ref, float] = {}
         self._missing: dict[Ref, set[str]] = {}  # the nodes that lack launchers
         self._tainted: dict[Ref, set[str]] = {}  # those of them that a taint closes
 
     def configs_changed(self, namespace: str) -> None:
-        """With "", those of every namespace may have."""
+        """Reconsiders the dry runs of a namespace's configs, or with "" those of all."""
         revisions = self._cluster.revisions
         for config in revisions:
             if namespace in ("", config[0]):
@@ -132,18 +132,18 @@ class DryRuns:
             return None
         refusal = self._cluster.history.refusal(config, revision.hash)
         result, tried_at = revision.dry_run.verdict, self._tried_at.get(config)
-        # A result that an earlier leader saved is used, and checked at once.
+        # A result that an earlier leader saved is used, but checked again at once.
         if revision.untried or tried_at is None:
             return 0.0
         if result is DryRunResult.ACCEPTED:
             return tried_at + _CLOSED_NODE_SECONDS if config in self._tainted else None
-        # A full pool in a full quota needs no answer, and at rest we send nothing.
+        # If no launcher is missing, a full quota does not matter. Send nothing at rest.
         if result is DryRunResult.OVER_QUOTA and config not in self._missing:
             return None
         return refusal.retry_at if refusal else 0.0
 
     def _revision_of(self, write: Write) -> Revision | None:
-        """Returns None if the template changed while the request was under way."""
+        """Returns the write's revision, or None if the template has changed since."""
         revision = self._cluster.revisions.get(write.config)
         return (
             revision
@@ -159,7 +159,7 @@ def refusal_message(failure: Failure) -> str:
 
 
 def is_as_built(outcome: Outcome) -> bool:
-    """Whether a Pod that has been through admission still counts for its key."""
+    """Whether admission left the Pod recognizable as a launcher of its key and template."""
     write = outcome.write
     return bool(
         outcome.intact and write.template and is_built_from(outcome.pod, write.template, write.key)
@@ -169,10 +169,10 @@ def is_as_built(outcome: Outcome) -> bool:
 def _given_before(
     sample: DryRun | None, template: Template, known: tuple[Toleration, ...]
 ) -> tuple[Toleration, ...]:
-    """Returns an existing launcher's tolerations for the resources that the new one names.
+    """Returns an existing launcher's tolerations for the resources that the template names.
 
-    Without them no tainted node would get a create, so no old launcher there would make room, and
-    the quota would stay full.
+    A quota's refusal hides the tolerations that admission adds. Without them, no tainted node would
+    get a create, so no old launcher there would free its quota.
     """
     containers = all_containers(template.pod["spec"])
     named = {name for each in containers for side in resource_maps(each) for name in side}

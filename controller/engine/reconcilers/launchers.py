@@ -1,6 +1,6 @@
-"""Reconciles keys: one action for each turn, each from a plan that is still fresh.
+"""Reconciles each key's launchers: one action per turn, each taken from a fresh plan.
 
-Short turns mean that an urgent key never waits behind another key's many creates.
+Turns are short so that an urgent key never waits behind another key's many creates.
 """
 
 import heapq
@@ -64,7 +64,7 @@ class Launchers:
         self._templates_changed = True
         self._refused_policies = 0
         self._fresh: dict[Key, Decision] = {}
-        """The plans of this step that have actions. A write uses one if nothing came between."""
+        """This step's plans that have actions. A write reuses one if nothing has changed since."""
         self._minor: set[Key] = set()
         """The keys whose write is under way, and whose plan called for nothing but patches."""
 
@@ -75,7 +75,7 @@ class Launchers:
         return bool(waiting or self._templates_changed or self._allocator.has_work)
 
     def take_up(self, served: str, *, gives_grace: bool) -> None:
-        """Has every key of a namespace planned, or with "" of all."""
+        """Starts to plan every key of a namespace, or with "" of all namespaces."""
         self._cluster.fma.infer(served, self._scheduler.now)
         self._allocator.take_up(served, gives_grace=gives_grace)
         self._sweeps.append(self._cluster.keys_to_take_up(served))
@@ -111,7 +111,7 @@ class Launchers:
         elif isinstance(old, PodGroup) and new is None:
             self._tracker.note_group_removal(old, now)
         if old is None and isinstance(new, Launcher) and self._is_our_create(new):
-            # The reply is about to come, and the key is planned then.
+            # The create's reply is about to arrive, and the key is planned then.
             self._scheduler.timers.set(new.key, now + _WATCH_EVENT_SECONDS, Priority.BULK)
             keys = keys - {new.key}
         self._mark(keys, _priority_of(old, new))
@@ -121,11 +121,11 @@ class Launchers:
         self._sweep(keys)
 
     def lists_changed(self, keys: set[Key]) -> None:
-        """A relist can settle a write without any event for it."""
+        """Plans keys again after a relist, which can confirm a write without any watch event."""
         self.templates_changed(keys | self._cluster.drop_observed_writes())
 
     def prepare(self, now: float) -> None:
-        """Does a slice of what must precede planning."""
+        """Does a slice of the work that must precede planning: rollouts, sweeps and allocation."""
         self._fresh.clear()
         self._follow_switches(now)
         if keys := self._dry_runs.affected_keys:
@@ -169,7 +169,7 @@ class Launchers:
         action = _next_to_try(outcome.actions, self._scheduler.failures(scope))
         write = self._tracker.begin(snapshot, action, priority, now)
         if isinstance(action, Delete):
-            # What other launchers are worth depends on which copies of a model are left.
+            # Other launchers' values depend on which copies of a model are left.
             self._fresh.clear()
             self._touch_revalued()
         if write and _is_minor(outcome.actions[0]):
@@ -185,22 +185,22 @@ class Launchers:
         return Retry(problem) if problem else None
 
     def has_only_minor_work(self, key: Key) -> bool:
-        """For a key whose write has just failed."""
+        """Whether the key, whose write has just failed, needed nothing but patches."""
         was_minor = key in self._minor
         self._minor.discard(key)
         return was_minor
 
     def written(self, key: Key, priority: Priority, now: float) -> None:
-        """Has a key planned again after a write that needs no retry."""
+        """Schedules a key's next plan after a write that needs no retry."""
         line = self._scheduler.stats[Lane.LAUNCHERS].depth
         if priority is Priority.BULK and line > _LONG_LINE and self._cluster.pod_writes.of(key):
-            # Nothing is lost by planning it once, when its watch event comes.
+            # With a long queue, plan the key only once, when its watch event arrives.
             self._scheduler.timers.set(key, now + _WATCH_EVENT_SECONDS, priority)
         else:
             self._scheduler.mark(key, priority)
 
     def _follow_switches(self, now: float) -> None:
-        """Has the launchers of a namespace patched that follows another FMA version now."""
+        """Plans a namespace again when its FMA version changes, to patch its launchers' hashes."""
         cluster = self._cluster
         while cluster.fma.switched:
             namespace, (launcher, at) = cluster.fma.switched.popitem()
@@ -215,7 +215,7 @@ class Launchers:
         self._allocator.touch_nodes(key.node for key in self._cluster.inventory.take_revalued())
 
     def _is_our_create(self, launcher: Launcher) -> bool:
-        """Whether it is the Pod of a create that is under way."""
+        """Whether the launcher is the Pod of one of our creates that is still in flight."""
         return self._tracker.creating.get(launcher.key) == launcher.name
 
     def _mark(self, keys: set[Key], priority: Priority) -> None:
@@ -226,13 +226,13 @@ class Launchers:
             self._scheduler.mark_all(sorted(keys), priority)
 
     def _sweep(self, keys: set[Key]) -> None:
-        """Marks keys over several steps, those first that seem to lack launchers."""
+        """Marks many keys over several steps, so that a large fleet causes no stall."""
         if keys:
             self._allocator.touch_nodes(key.node for key in keys)
             self._sweeps.append(_in_order(list(keys)))
 
     def _decide(self, key: Key, now: float) -> Decision:
-        """Plans a key, takes or frees its place in a rollout, and drops what has ended."""
+        """Plans a key, updates its place in a rollout, and drops its expired history."""
         cluster = self._cluster
         if cluster.history.graces.expire(key, now):
             self._mark(set(cluster.occupancy.keys_on(key.node)), Priority.BULK)
@@ -300,7 +300,7 @@ class Launchers:
 
 
 def _in_order(keys: list[Key]) -> Iterator[Key]:
-    """Sorts as it goes, so that a large fleet causes no stall."""
+    """Yields the keys in order. It sorts lazily, so that a large fleet causes no stall."""
     heapq.heapify(keys)
     while keys:
         yield heapq.heappop(keys)
@@ -316,9 +316,9 @@ def _priority_of(old: Record | None, new: Record | None) -> Priority:
 
 
 def _urgency(decision: Decision, cause: Priority) -> Priority:
-    """Returns the priority of whoever waits for the plan's first action."""
+    """Returns the priority of the plan's first action, by who waits for it."""
     snapshot, counts, first = decision.snapshot, decision.plan.counts, decision.plan.actions[0]
-    # When a whole fleet is stuck at once, labelling it must not come before any launcher.
+    # Labelling a whole fleet of stuck launchers must not delay any create or delete.
     if is_housekeeping(first):
         return Priority.RETRY
     if isinstance(first, Delete) and first.is_urgent:
@@ -344,7 +344,7 @@ def _is_minor(action: Action) -> bool:
 
 
 def _next_to_try(actions: tuple[Action, ...], failures: int) -> Action:
-    """An action that keeps failing gives way to other kinds first, and then to its own."""
+    """Picks the action to try. After failures it rotates, so that none blocks the others."""
     if not failures:
         return actions[0]
     leaders = {type(action): action for action in reversed(actions)}.values()

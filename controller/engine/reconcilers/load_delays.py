@@ -8,7 +8,7 @@ from controller.engine.context import Context
 from controller.model.server_configs import ServerConfig
 from controller.planning.events import EventRecord
 
-# A cause is announced when two looks in a row have found it, which is well within a minute.
+# A cause is announced once two checks in a row have found it, well within a minute.
 LOOK_SECONDS = 15.0
 
 _BLOCKED = "PreloadBlocked"
@@ -45,14 +45,14 @@ class LoadDelays:
         self._seen, self._announced = set(found), lasting
 
     def _delays(self) -> Iterator[tuple[ServerConfig, str, bool]]:
-        """Returns each model that waits, with the cause and whether that earns a warning."""
+        """Yields each delayed model, with the cause and whether that is a warning."""
         index, queue = self._sleepers.index, self._sleepers.queue
         for desired in filter(index.is_short, index.desired.values()):
             blocked = queue.blocked.get(desired.id)
             if why := desired.obstacle or desired.too_large:
                 yield desired.model, f"it cannot be preloaded: {why}", True
             elif blocked and blocked.until is not Until.SOON:
-                # `auto` only fills free room, so to run out of that is no fault.
+                # `auto` only fills free room, so running out of room is no fault.
                 is_fault = desired.declared or blocked.until is not Until.ROOM
                 yield desired.model, f"a spare is missing: {blocked.reason}", is_fault
         for pod in queue.reserve.running():

@@ -1,4 +1,4 @@
-"""Takes in how each load ended: what it showed of its model, and whose fault a failure was."""
+"""Records how each load ended: what it revealed about its model, and what caused a failure."""
 
 from collections import Counter
 
@@ -37,7 +37,7 @@ class LoadResults:
         self.gpu_seconds = {each: n for each, n in self.gpu_seconds.items() if each in configs}
 
     def follow(self, ref: Ref, now: float) -> None:
-        """Notes the end of a preloader, once. Call it for each change of one."""
+        """Records a preloader's end, exactly once. Call it on every change of a preloader."""
         current, last = self._cluster.preloads.pods.get(ref), self._active.pop(ref, None)
         if current and current.is_active:
             self._active[ref] = current
@@ -48,7 +48,7 @@ class LoadResults:
             self._ended.discard(ref)
 
     def note_trouble(self, pod: Preloader, launchers: list[Launcher], now: float) -> str:
-        """Returns why a running load cannot succeed, if it cannot, and notes that as a failure."""
+        """Returns why a running load cannot succeed, if so, and records that as a failure."""
         if why := self._out_of_memory(pod, launchers):
             self._model_failed(pod, why, now)
         elif why := loads.why_stuck(pod, now):
@@ -57,12 +57,12 @@ class LoadResults:
         return why
 
     def note_refusal(self, pod: Preloader, why: str, now: float) -> None:
-        """Notes that the preloader could not be created, which no other model's could either."""
+        """Records that a preloader could not be created. All the config's models back off."""
         self._history.place_failed(pod.key.config_ref, why, now)
         self._announce(pod, f"a preloader cannot be created: {why}")
 
     def note_unsigned(self, pod: Preloader, now: float) -> None:
-        """Notes a failure if no launcher shows a sleeper that the preloader reported."""
+        """Records a failure if no launcher's signature shows the sleeper that was reported."""
         cluster, sleepers = self._cluster, pod.sleepers()
         kept = (x for x in cluster.launchers(pod.key) if x.uid in sleepers and x.live)
         if sleepers and not any(kept) and now >= pod.reported_at + SIGNATURE_SECONDS:
@@ -86,7 +86,7 @@ class LoadResults:
             state = node_state(self._cluster, self._cluster.types.nodes[job.node])
             settings = state.gpu_settings.get(pod.namespace)
             if settings and not sleepers_per_gpu(settings) and not pod.v1_loads:
-                # Only now do we know that the GPUs have no room, so the launchers are not revealed.
+                # The report shows that the GPUs have no room for sleepers, so discard the load.
                 self._cluster.preloads.stopping[pod.ref] = now
         self._note_free_gpus(pod, report)
         if report.node_fault:
@@ -95,7 +95,7 @@ class LoadResults:
             self._note_results(pod, report, now)
 
     def _note_free_gpus(self, pod: Preloader, report: Report) -> None:
-        """Notes that the GPUs which the preloader had are not those of older workloads."""
+        """Records that the preloader's GPUs cannot belong to workloads that are older than it."""
         others = self._history.other_pods.get(pod.job.node)
         if others and others.gpus and pod.created >= others.gpus_since:
             gpus = tuple(sorted({*others.not_theirs, *report.gpus}))[:64]

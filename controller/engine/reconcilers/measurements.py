@@ -9,7 +9,7 @@ from controller.model.pods import Launcher
 from controller.model.quantity import MIB
 from controller.state.profiles import SizeSource
 
-# A sample from the very second of the sleep may have been taken before its end.
+# A sample from the second in which the model fell asleep may still show it awake.
 _SETTLING_SECONDS = 5.0
 # metrics-server takes a sample every 15 to 60 s.
 _FIRST_RETRY, _LONGEST_RETRY = 12.0, 6 * 3600.0
@@ -63,7 +63,7 @@ class Measurements:
         return None
 
     def _sample(self, scope: Subject) -> Launcher | None:
-        """Returns the launcher that has held only this model for longest, if it needs a size."""
+        """Returns the launcher to measure: the one in which this model has slept alone longest."""
         config, digest = _model_of(scope)
         cluster, inventory = self._cluster, self._cluster.inventory
         if cluster.profiles.size(config, digest).source is SizeSource.MEASURED:

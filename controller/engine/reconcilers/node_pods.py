@@ -1,4 +1,4 @@
-"""Lists a node's Pods, to see what other workloads hold and whether a launcher would fit there.
+"""Lists a node's Pods, to see what other workloads use and whether a launcher would fit there.
 
 A watch of all Pods would cost in proportion to the cluster. Lists cost in proportion to the nodes
 that have sleepers, up to a fixed rate.
@@ -19,7 +19,7 @@ from controller.state.timers import Timers
 
 _MOST_LISTS_A_SECOND = 5
 _SECONDS_AFTER_A_DENIAL = 600.0
-# A change of other workloads' memory is worth a write of the history only in steps of this size.
+# The history is saved again only when other workloads' memory crosses a multiple of this.
 _MEMORY_STEP = 16 * GIB
 _DENIED = (
     "we may not list the nodes' Pods, so the GPUs and memory that other workloads hold are taken "
@@ -134,7 +134,7 @@ class NodePodLists:
         self._context.scheduler.mark(Subject(Lane.NODE_PODS, "", node), Priority.CONTROL)
 
     def _our_pods(self, node: str) -> set[str]:
-        """Returns the UIDs of the node's Pods that our caches follow, and so know better."""
+        """Returns the UIDs of the node's Pods that our caches watch."""
         keys = self._cluster.keys_on(node)
         launchers = {each.uid for key in keys for each in self._cluster.launchers(key)}
         return launchers | self._other_than_launchers(node)

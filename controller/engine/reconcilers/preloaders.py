@@ -1,6 +1,6 @@
-"""Creates a preloader for each load of the queue, stops those that must stop, and removes them.
+"""Creates a preloader Pod for each load in the queue, stops unwanted ones, and deletes them.
 
-The launchers of a load are hidden, revealed and deleted by their key's plan.
+The launchers of a load are hidden, revealed and deleted by their key's plan, not here.
 """
 
 from msgspec import structs
@@ -35,9 +35,9 @@ from controller.model.server_configs import ServerConfig
 from controller.planning import loads
 from controller.state.halts import Halt, Stage
 
-# How long the hiding of its launchers, and then the watch event of its Pod, may take.
+# How long it may take to hide a load's launchers and then see its preloader in the watch.
 _CREATION_SECONDS = 30.0
-# If its launchers cannot be deleted, a requester must still get its GPUs.
+# How long a stopped preloader waits for its launchers to be deleted. A requester may need its GPUs.
 _LAUNCHERS_FIRST_SECONDS = 5.0
 
 
@@ -118,9 +118,10 @@ class Preloaders:
             else:
                 limits = loads.SCHEDULING_SECONDS, loads.STARTING_SECONDS, loads.RUNNING_SECONDS
                 return Work(None, min(at for each in limits if (at := pod.created + each) > now))
-        # Its launchers go first, or are revealed first: without it, a hidden one is deleted.
+        # Wait until its launchers are deleted or revealed, as a hidden launcher without a preloader
+        # is deleted.
         if pod.is_active:
-            # One that is terminating may still have its instance on the GPU.
+            # A terminating launcher may still have its instance on the GPU.
             cached = self._cluster.occupancy.launchers(pod.key)
             hidden = [each for each in cached if each.preloader == pod.name]
             until = self._stopping[pod.ref] + _LAUNCHERS_FIRST_SECONDS
@@ -184,13 +185,13 @@ class Preloaders:
         if not cluster.inventory.models_with(config, job.model.digest):
             return "its model was edited or deleted"
         templates = cluster.revisions.get(config), cluster.templates.staging_of(config)
-        # A malformed template has no hash, and may be about to be mended.
+        # A malformed template has no hash, and may be about to be fixed.
         if not any(each and each.hash in (job.template_hash, "") for each in templates):
             return "its launchers' template was replaced"
         return ""
 
     def _stop(self, pod: Preloader, why: str, now: float) -> None:
-        """Has the preloader's launchers deleted, and then the preloader."""
+        """Stops a load: its launchers are deleted first, and then its preloader."""
         if pod.ref in self._unsent:
             self._call_off(pod, now)
             return
@@ -201,7 +202,7 @@ class Preloaders:
         self._mark(pod.ref)
 
     def _call_off(self, pod: Preloader, now: float) -> None:
-        """Has the launchers of a preloader that was never created revealed again."""
+        """Cancels a load whose preloader was never created, which reveals its launchers again."""
         self._unsent.pop(pod.ref, None)
         self._reindex(pod, structs.replace(pod, finished=True), now)
 
@@ -222,7 +223,7 @@ class Preloaders:
             self._unsent.pop(ref, None)
 
     def _reindex(self, old: Preloader | None, new: Preloader | None, now: float) -> None:
-        """Takes in a change of a preloader that the watch does not show."""
+        """Indexes a change of a preloader that the watch does not show."""
         pod = new or old
         assert pod
         keys = self._cluster.pods.preloader_changed(old, new, now)

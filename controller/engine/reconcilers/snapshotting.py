@@ -1,4 +1,4 @@
-"""The one way to build a key's snapshot. It only reads."""
+"""Builds the snapshot from which a key is planned. It changes nothing."""
 
 from controller.allocation.allocator import Allocator
 from controller.allocation.key_view import KeyState, state_fields

@@ -30,11 +30,11 @@ from controller.reporting.statuses import COUNT_FIELDS, FMA_FIELDS, NOT_READY, s
 from controller.state.halts import Halt, Stage
 from controller.state.refusals import source_of
 
-# No watch reports a swap of the CRDs, so we look this often.
+# How often to check whether the CRDs were replaced, as no watch reports that.
 _SCHEMA_SECONDS = 60.0
-# During a fill the counts change all the time, and each update is capacity taken from Pods.
+# Counts change all the time during a fill, and each status write takes capacity from Pods.
 _BUSY_SLOWDOWN = 15
-# So is each update of a pool in flux. The more statuses change, the less often each is written.
+# The more statuses report progress at once, the less often each one is written.
 _PROGRESS_WRITES_PER_INTERVAL = 4
 _PASSES_PER_INTERVAL = 4
 # Most dry runs answer at once, and a status that said "pending" first would only flicker.
@@ -54,9 +54,9 @@ class _Entry:
 
     assessment: Assessment
     is_stored: bool = False
-    """The object's status is known to say what the assessment does."""
+    """Whether the object's stored status is known to match the assessment."""
     slowdown: float = 0.0
-    """How many intervals a change of nothing but progress waits."""
+    """How many intervals to wait before writing a status in which only progress changed."""
     written: _Written | None = None
     pending_since: float | None = None
 
@@ -144,7 +144,7 @@ class Statuses:
         if failure := outcome.failure:
             return Retry(failure.message, self._interval * (1 if failure.uncertain else 5))
         if isinstance(request, ReadColumns):
-            # Our CRDs have a Wanted column and FMA's do not. Asking that way costs no write.
+            # Our CRDs have a Wanted column and FMA's do not. Reading the columns needs no write.
             keeps = "Wanted" in outcome.columns
             if keeps != self._keeps_counts.get(request.kind, keeps):
                 self._context.changed_namespaces.add("")
@@ -157,7 +157,7 @@ class Statuses:
         return None
 
     def _note(self, assessment: Assessment) -> Subject | None:
-        """Keeps the assessment. Returns its scope, unless its status is known to be stored."""
+        """Stores the assessment. Returns its scope, unless the object's status already matches."""
         subject = assessment.subject
         lane = Lane.CONFIG_STATUSES if isinstance(subject, Config) else Lane.POLICY_STATUSES
         entry = self._entries.get(scope := Subject(lane, *subject.meta.ref))
@@ -186,7 +186,7 @@ class Statuses:
         status, written, stored = status_of(entry.assessment, now), entry.written, _stored(entry)
         if not self._keeps_counts[kind]:
             status = {field: status[field] for field in FMA_FIELDS}
-        # If the server dropped part of the last status, it would again.
+        # If the server pruned part of the last status, it would prune it again.
         known = written.sent if written and written.stored == stored else stored
         if all(_timeless(status[field]) == _timeless(known.get(field)) for field in status):
             entry.is_stored = True
@@ -281,7 +281,7 @@ def _stored(entry: _Entry) -> Json:
 
 
 def _timeless(value: object) -> object:
-    """Without transition times, which would differ each time that the cache is behind."""
+    """Returns the value without transition times, which differ whenever the cache lags."""
     if isinstance(value, list):
         return [_timeless(item) for item in value] or None
     if isinstance(value, dict):
@@ -290,7 +290,7 @@ def _timeless(value: object) -> object:
 
 
 def _without_progress(status: Json) -> object:
-    """Without what a fill changes all the time: the counts, and the node that a message names."""
+    """Returns the status without what a fill keeps changing: counts, and nodes in messages."""
     steady = {
         field: value for field, value in status.items() if value and field not in COUNT_FIELDS
     }

@@ -1,4 +1,4 @@
-"""Turns an action into a write, and enters its outcome in the expectations and the history."""
+"""Turns an action into a write, and records its outcome in the expectations and the history."""
 
 from msgspec import structs
 
@@ -29,9 +29,9 @@ from controller.planning.snapshots import Snapshot
 from controller.state.expectations import Expectation
 from controller.state.refusals import ALTERED
 
-# A quota covers a namespace, so for this long one refusal answers for a config's other nodes.
+# A quota covers a namespace, so for this long one refusal applies to the config's other nodes.
 _QUOTA_ANSWER_SECONDS = 1.0
-# A create that is not found may still be on its way. By the fourth look it has timed out.
+# A create that is not found may still be in progress. By the fourth read it has timed out.
 _LOOKS_FOR_A_LOST_CREATE = 4
 _NEW_SECONDS = 10.0
 
@@ -39,7 +39,7 @@ _NEW_SECONDS = 10.0
 class WriteTracker:
     def __init__(self, context: Context, dry_runs: DryRuns) -> None:
         self.creating: dict[Key, str] = {}
-        """The name in each create that is under way."""
+        """The Pod name of each create that is in flight."""
         self._context, self._dry_runs = context, dry_runs
         self._cluster, self._history = context.cluster, context.cluster.history
         self._pods, self._groups = context.cluster.pod_writes, context.cluster.group_writes
@@ -47,7 +47,7 @@ class WriteTracker:
     def begin(
         self, snapshot: Snapshot, action: Action, priority: Priority, now: float
     ) -> Write | None:
-        """Returns None if the answer is known without asking."""
+        """Builds the write for an action. Returns None if a quota is known to refuse it."""
         key = snapshot.key
         if isinstance(action, Delete):
             inventory, launcher = self._cluster.inventory, action.launcher
@@ -72,7 +72,7 @@ class WriteTracker:
         return structs.replace(write, name=body["metadata"]["name"], body=body)
 
     def record(self, result: Outcome, now: float) -> str:
-        """Returns why the key should be tried again after a delay, or nothing if it is settled."""
+        """Records a write's outcome. Returns why it must be retried, or an empty string."""
         write, failure = result.write, result.failure
         match action := write.request:
             case Create():
@@ -82,7 +82,7 @@ class WriteTracker:
                     result.seen and (result.pod is None or result.pod.terminating)
                 ):
                     self._announce_loss(write, action)
-                # An orphan is in no cache, so no event would end its leaving.
+                # An orphan is in no cache, so no watch event would clear its `leaving` mark.
                 cached = (each.uid for each in self._cluster.occupancy.launchers(write.key))
                 if failure or action.launcher.uid not in cached:
                     self._cluster.inventory.set_leaving(action.launcher.uid, False)
@@ -118,7 +118,7 @@ class WriteTracker:
         assert node and template and snapshot.revision
         repeated = self._pods.uncertain_name(key, template.hash)
         answer = self._history.refusal(write.config, template.hash)
-        # A key must ask for itself if a requester waits, or if its old launchers may give way.
+        # Send the create anyway if a requester waits, or if old launchers could free quota.
         old = any(each.template_hash != template.hash for each in snapshot.launchers)
         must_ask = repeated or snapshot.demand.waiting or (old and not action.staged)
         if answer and answer.quota and now - answer.at < _QUOTA_ANSWER_SECONDS and not must_ask:
@@ -157,7 +157,7 @@ class WriteTracker:
                 self._dry_runs.accepted(result)
             return ""
         if result.pod:
-            # We would never count this Pod, and so would create its like without end.
+            # Admission altered the Pod so that we cannot count it, and would create it endlessly.
             self._pods.forget(key, write.name)
             self._note_orphan(key, write.name, result.pod)
             self._history.refused(_scope(write), template.hash, ALTERED, now)
@@ -237,7 +237,7 @@ class WriteTracker:
     def _saw(
         self, key: Key, name: str, result: Outcome, now: float, last_known: Launcher | None = None
     ) -> None:
-        """Lays what the API server showed of one Pod over the cache."""
+        """Overlays the cache with what the API server has just shown of one Pod."""
         earlier = self._pods.of(key).get(name)
         last_known = last_known or (earlier.record if earlier else None)
         asked = earlier.times_asked + 1 if earlier else 0
@@ -259,7 +259,7 @@ class WriteTracker:
         self._history.set_orphan(key, name, pod if is_ours_to_delete else None)
 
     def _note_earlier_replacement(self, stuck: Launcher) -> None:
-        """Where a requester waits, the replacement was created before the backoff began."""
+        """Records the replacement that was created for a waiting requester before the backoff."""
         key, occupancy = stuck.key, self._cluster.occupancy
         launchers = self._cluster.launchers(key)
         others = [each for each in launchers if each.idle and each.uid != stuck.uid]
@@ -278,7 +278,7 @@ class WriteTracker:
         self._context.events.append(EventRecord(launcher, reason, message, once_per=launcher.uid))
 
     def _back_off(self, launcher: Launcher, now: float, name: str = "") -> bool:
-        """Returns False for an old launcher, whose failure says nothing about any create."""
+        """Starts the key's backoff. Returns False for an old launcher, which starts none."""
         key, templates = launcher.key, self._cluster.templates
         for config in filter(None, (key.config_ref, templates.next_of(key.config_ref))):
             revision = self._cluster.revisions.get(config)
@@ -302,7 +302,7 @@ class WriteTracker:
 
 
 def _scope(write: Write) -> Key:
-    """A staged create's refusals are kept under the name of the next config."""
+    """Returns the key for the write's refusals. A staged create uses the next config's name."""
     return key_under(write.key, write.config)
 
 

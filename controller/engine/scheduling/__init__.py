@@ -1,1 +1,1 @@
-"""When each scope is planned, and when its write may be sent."""
+"""Decides when each scope is planned, and when its write may be sent."""

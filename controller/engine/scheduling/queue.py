@@ -29,7 +29,7 @@ class PriorityQueue(Generic[T, G]):
         return iter(self._queued)
 
     def add(self, item: T, priority: Priority, now: float) -> bool:
-        """Returns whether the item is new. One that is queued keeps the higher priority."""
+        """Adds an item, and returns whether it is new. A queued item keeps the higher priority."""
         queued = self._queued.get(item)
         if queued and queued[0] <= priority:
             return False
@@ -42,7 +42,7 @@ class PriorityQueue(Generic[T, G]):
         return queued is None
 
     def discard(self, item: T) -> bool:
-        """Returns whether the item was queued."""
+        """Removes an item, and returns whether it was queued."""
         if (queued := self._queued.pop(item, None)) is None:
             return False
         line, group = self._lines[queued[0]], self._group_of(item)
@@ -54,7 +54,10 @@ class PriorityQueue(Generic[T, G]):
     def pop(
         self, allows: Callable[[G, Priority], bool] | None = None
     ) -> tuple[T, Priority, float] | None:
-        """Returns the first item of a group that may start one, and when it was added."""
+        """Removes the first item that `allows` permits.
+
+        Also returns its priority and queue time.
+        """
         for priority, line in zip(_PRIORITIES, self._lines, strict=True):
             for group, items in line.items():
                 if allows is None or allows(group, priority):

@@ -1,4 +1,4 @@
-"""The one scheduler: which scope is planned next, which write is sent next, and every retry.
+"""Decides which scope is planned next, which write is sent next, and when to retry.
 
 Planning is far quicker than writing, so every dirty scope is planned first. That keeps status true
 during a long fill, and finds the keys with waiting requesters while the bulk is still queued.
@@ -30,7 +30,7 @@ class Work(NamedTuple):
     """What a scope's plan calls for."""
 
     priority: Priority | None = None
-    """That of its next write, if it has one."""
+    """The priority of its next write. None if it needs no write."""
     wake_at: float | None = None
     minor: bool = False
     """If that write fails, more urgent work of the scope need not wait out the backoff."""
@@ -64,7 +64,7 @@ class Scheduler:
         self._plans = self.stats[PLAN_QUEUE]
 
     def advance(self, now: float) -> None:
-        """If the clock was set back, all timers fire, as some count from the old time."""
+        """Sets the time. If the clock was set back, all timers fire, as they used the old time."""
         jumped, self.now = now < self.now - _CLOCK_JUMP_SECONDS, now
         if jumped:
             self._release(math.inf, None)
@@ -73,7 +73,7 @@ class Scheduler:
         self._release(self.now, _TIMERS_PER_STEP)
 
     def mark(self, scope: Scope, priority: Priority) -> None:
-        """Has the scope planned."""
+        """Queues the scope for planning."""
         if self.dirty.add(scope, priority, self.now):
             self._plans.added()
 
@@ -109,7 +109,7 @@ class Scheduler:
             self.stats[lane].added()
 
     def next_write(self) -> tuple[Scope, Priority] | None:
-        """Gives a slot to the first scope that may have one, until `done` or `failed`."""
+        """Gives a slot to the first scope that may write. `done` or `failed` frees it."""
         if not self.ready or (found := self.ready.pop(self._allows)) is None:
             return None
         scope, priority, added = found
@@ -121,19 +121,19 @@ class Scheduler:
         return scope in self.slots[lane_of(scope)].taken
 
     def done(self, scope: Scope) -> Priority:
-        """Returns the priority with which the scope's next plan is due."""
+        """Frees the scope's slot after a success. Returns the priority for its next plan."""
         self._failures.pop(scope, None)
         priority = self._free(scope)
         return min(priority, self._deferred.pop(scope, priority))
 
     def failed(self, scope: Scope, at_least: float = 0.0, *, minor: bool = False) -> None:
-        """Every failed write is retried by this rule: twice as late each time, up to a limit."""
+        """Frees the scope's slot after a failure, and sets its retry with exponential backoff."""
         priority = self._free(scope) if self.is_running(scope) else Priority.RETRY
         self.stats[lane_of(scope)].depth -= self.ready.discard(scope)
         self.stats[lane_of(scope)].retries += 1
         number = self.failures(scope) + 1
         self._failures[scope] = _Failures(number, minor)
-        # Scopes that fail together should not come back together.
+        # Jitter keeps scopes that failed together from retrying together.
         jitter = 1 - zlib.crc32(f"{scope}{number}".encode()) / 2**34
         delay = max(doubling(number, _FIRST_BACKOFF, _LONGEST_BACKOFF) * jitter, at_least)
         self.retries.set(scope, self.now + delay, priority)
@@ -152,7 +152,7 @@ class Scheduler:
         return [max(now - slot.since, 0.0) for slot in self.slots[lane].taken.values()]
 
     def scopes_in(self, lane: Lane) -> dict[str, Iterator[Scope]]:
-        """Returns the lane's scopes by their state, for people who debug."""
+        """Returns a queue's scopes by their state, for the debug endpoint."""
         parts: dict[str, Iterable[Scope]] = {
             "ready": self.ready,
             "running": self.slots[lane].taken,

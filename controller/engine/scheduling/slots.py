@@ -1,4 +1,4 @@
-"""Bounds the requests under way, so that no namespace and no failing key can hold them all."""
+"""Limits the requests in flight, so that no namespace or failing key can take every slot."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class Slots:
 
     @classmethod
     def shared_by(cls, limit: int, *, several_namespaces: bool) -> "Slots":
-        """Keeps a quarter of the slots from any one of several namespaces."""
+        """Returns slots of which one namespace, if there are several, may take three quarters."""
         return cls(limit, max(limit - _quarter(limit), 1) if several_namespaces else limit)
 
     def allows(self, namespace: str, priority: Priority, now: float) -> bool:
