@@ -1,1 +1,1 @@
-"""What is: the cluster's indexes, our unobserved writes, and the history. No I/O."""
+"""What we know: the cluster's indexes, our unconfirmed writes, and the history. No I/O."""

@@ -1,4 +1,4 @@
-"""The indexes together. Each change returns the keys whose plan it may alter, and no others."""
+"""Combines all the indexes. Each change returns exactly the keys whose plan it may alter."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum, auto
@@ -45,7 +45,7 @@ Pod = Launcher | Requester
 
 
 class OptionalApi(Enum):
-    """A cluster may lack it, or deny us the permission."""
+    """An API that a cluster may lack, or that we may have no permission for."""
 
     POD_GROUPS = auto()
     DEVICES = auto()
@@ -54,12 +54,15 @@ class OptionalApi(Enum):
 
 
 class Cluster:
-    """The `apply_*` methods take a store's old and new record. At least one is not None."""
+    """Everything that the engine knows about the cluster.
+
+    The `apply_*` methods take an object's old and new record. At least one is not None.
+    """
 
     def __init__(self, options: Options, served: tuple[str, ...]) -> None:
         self.options, self.served = options, served
         self.listed: set[str] = set()
-        """Those of the served namespaces whose lists are whole."""
+        """The served namespaces whose lists are complete."""
         self.pod_writes: Expectations[Launcher] = Expectations()
         self.group_writes: Expectations[PodGroup] = Expectations()
         self.history, self.halts = History(options), Halts()
@@ -88,13 +91,13 @@ class Cluster:
             steers_devices=options.steer_devices,
         )
         self.policies: dict[Ref, Policy] = {}
-        """As they act now."""
+        """The policies as they apply now, with their schedules resolved."""
         self.windows: Timers[Ref, Policy] = Timers()
-        """When each policy with a schedule may act otherwise, with the policy as it is written."""
+        """For each policy with a schedule: when a window may next open or close."""
         self.quotas: dict[str, dict[str, Quota]] = {}  # by namespace, then by name
         self.limit_ranges: dict[str, dict[str, LimitRange]] = {}  # the same
         self.reported_nodes: dict[str, Node] = {}
-        """As the Node watch has them. Those of `types` also count the GPUs in ResourceSlices."""
+        """The nodes as the watch reports them. `types.nodes` also counts GPUs in ResourceSlices."""
         self.gpu_memory: dict[str, int] = {}
         """By node. It is kept while a label or a slice is gone, as during a driver's restart."""
         self.device_classes: dict[str, DeviceClass] = {}
@@ -127,7 +130,7 @@ class Cluster:
         return "" if self.served == ("",) else namespace
 
     def problem_with(self, api: OptionalApi, namespace: str) -> str | None:
-        """Returns None if the API can be used, and nothing while that is unknown."""
+        """Returns why the API cannot be used: None if it can, and "" while that is unknown."""
         return self._problems.get((api, self.served_as(namespace)))
 
     def policy_errors(self, policy: Ref) -> tuple[str, ...]:
@@ -145,7 +148,7 @@ class Cluster:
         return self.keys_of({*self.configs, *self.occupancy.configs()}) | self._group_keys()
 
     def keys_to_take_up(self, served: str) -> Iterator[Key]:
-        """Returns the keys of a served namespace, config by config, and those of its history."""
+        """Yields every key of a served namespace, including those that only its history has."""
         for config in sorted({*self.configs, *self.occupancy.configs()}):
             if served in ("", config[0]):
                 yield from sorted(self.keys_of([config]))
@@ -155,7 +158,7 @@ class Cluster:
                 yield key
 
     def keys_of(self, configs: Iterable[Ref]) -> set[Key]:
-        """A config that does not exist has keys only where it has launchers or demand."""
+        """Returns the configs' keys. A missing config has keys only with launchers or demand."""
         wanted = set(configs)
         keys = {key for key in self._group_keys() if key.config_ref in wanted} if wanted else set()
         for config in wanted:
@@ -170,7 +173,7 @@ class Cluster:
         return {*asked, *self.occupancy.keys_on(node), *grouped}
 
     def looks_short(self, key: Key) -> bool:
-        """A quick guess at whether a plan would create something. It only orders work."""
+        """Guesses whether the key's plan would create a launcher. It is used only to order work."""
         demand = self.occupancy.demand(key)
         live = sum(launcher.live for launcher in self.occupancy.launchers(key))
         return demand.waiting > 0 or live < wanted_by(self.desired(key), demand.requesters)
@@ -196,7 +199,7 @@ class Cluster:
         return {*self.pod_writes.keys(), *self.group_writes.keys()}
 
     def drop_observed_writes(self) -> set[Key]:
-        """Returns the keys that had any write laid over the caches."""
+        """Forgets all writes that the caches show. Returns the keys that had unconfirmed writes."""
         for key in (keys := self.unobserved_keys()):
             self.drop_observed(key)
         return keys
@@ -211,7 +214,10 @@ class Cluster:
         return keys.union(*(self.apply_orphan(each, each) for each in [*self._orphans.values()]))
 
     def forget_leaders_state(self) -> None:
-        """Forgets what holds only while we lead. The next leader reads it from the history."""
+        """Drops the state that is valid only while we lead.
+
+        A new leader restores it from history.
+        """
         history = self.history
         for each in (history.refusals, history.backoffs, history.shares, history.avoided):
             each.clear()
@@ -266,7 +272,7 @@ class Cluster:
         elif not was_refused:
             dirty |= self._keys_asked_by(old)
         for policy in filter(None, (old, new)):
-            # Its invalidity holds launchers on any node. So does a config that does not exist.
+            # An invalid policy keeps launchers on any node, and so does a missing config.
             holds = policy.rule is None or was_refused or ref in types.refused
             configs = [c for c in self.occupancy.configs() if holds or c not in self.configs]
             dirty |= self.keys_of(config for config in configs if may_name(policy, config))
@@ -288,7 +294,7 @@ class Cluster:
             hashes = [each.template.hashes for each in revisions if each and each.template]
             self.add_template_hashes(live, hashes, now)
         if new and new.ports != (old.ports if old else ()):
-            # A launcher may have been listed before the pool that has its port.
+            # A launcher may have been listed before the config whose port pool it uses.
             for launcher in self.fma.launchers_of(new.meta.ref):
                 self.pods.observe(launcher, launcher, now)
         dirty = (
@@ -297,7 +303,10 @@ class Cluster:
         return dirty | leaving | self.keys_of(changed) | self._end_suspect_graces(now)
 
     def add_template_hashes(self, config: Ref, hashes: Iterable[Hashes], now: float) -> None:
-        """Also identifies the launchers that came first. The caller has their keys planned."""
+        """Records a config's template hashes, and translates those of its indexed launchers.
+
+        The caller must mark the launchers' keys for planning.
+        """
         for launcher in (
             self.fma.launchers_of(config) if self.fma.add_hashes(config, hashes) else ()
         ):
@@ -381,7 +390,7 @@ class Cluster:
         put_in(self.limit_ranges, limit_range.namespace, limit_range.name, new)
 
     def apply_orphan(self, old: Orphan | None, new: Orphan | None) -> set[Key]:
-        """The history also has those that we know only from the reply to a create."""
+        """Indexes a Pod of ours whose identity admission has stripped, so that it is deleted."""
         if old:
             del self._orphans[old.pod.uid]
             self.history.set_orphan(old.pod.key, old.pod.name, None)
@@ -407,7 +416,7 @@ class Cluster:
     def apply_availability(
         self, api: OptionalApi, served: str, problem: str | None
     ) -> set[Key] | None:
-        """Returns None if nothing changed."""
+        """Records whether an API can be used. Returns the affected keys, or None if unchanged."""
         if self._problems.get((api, served)) == problem:
             return None
         put(self._problems, (api, served), problem)
@@ -421,9 +430,9 @@ class Cluster:
         return revision is None or revision.options.is_steered
 
     def is_preloading(self, config: Ref) -> bool:
-        """Whether the config's pool keeps its sleepers, as it has a model that is preloaded.
+        """Whether the config has a model to preload, so that its pool grows to keep sleepers.
 
-        An invalid annotation counts, so that a typo costs no sleeper.
+        An invalid annotation counts too, so that a typo costs no sleeper.
         """
         revision = self.revisions.get(config)
         if revision is None or config not in self.inventory.models_by_config:
@@ -434,7 +443,7 @@ class Cluster:
         return bool(is_asked or config in self.inventory.declared) and not is_off
 
     def _reached(self, record: Launcher | PodGroup, key: Key) -> None:
-        """Events come in order, so the cache shows every write up to this one."""
+        """Advances the cache's version. Events come in order, so it shows all earlier writes."""
         cache = type(record), self.served_as(key.namespace)
         self._versions[cache] = max(record.version, self._versions.get(cache, 0))
 
@@ -468,7 +477,7 @@ class Cluster:
             seconds = keep_alive(self.revisions.get(key.config_ref), self.options)
             fell = self.occupancy.demand(key).requesters < before.requesters
             if fell and seconds and self.occupancy.launchers(key):
-                # Without the policies' counts, so that lowering one still acts at once.
+                # Leave out the policies' counts, so that lowering one still acts at once.
                 spares = (structs.replace(ask, count=0) for ask in self.desired(key))
                 self._graces.demand_fell(key, wanted_by(spares, before.requesters), now, seconds)
         return dirty
@@ -505,7 +514,7 @@ def _is_lowered(before: tuple[DesiredCount, ...], after: tuple[DesiredCount, ...
 
 
 def _placement(node: Node) -> Node:
-    """Returns all that a plan reads of a node, besides what the policies make of it."""
+    """Reduces a node to what plans read of it, to tell whether a change matters."""
     gpus = node.shares_per_gpu, node.has_whole_gpus, node.is_partitioned, node.gpu_mebibytes
     return structs.replace(node, labels={"hardware": node.hardware, "gpus": str(gpus)})
 

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 def count(counter: Counter[T], item: T, step: int) -> bool:
-    """Returns whether the item appeared or vanished."""
+    """Adds `step` to an item's count. Returns whether the item appeared or vanished."""
     before = counter.get(item, 0)
     if before + step:
         counter[item] = before + step
@@ -36,7 +36,7 @@ def index(sets: dict[K, set[T]], key: K, item: T, present: bool) -> None:
 
 
 def either(old: T | None, new: T | None) -> T:
-    """Returns the newest record of an object that a store reports a change of."""
+    """Returns the new record of a changed object, or the old one if it was deleted."""
     record = old if new is None else new
     assert record is not None
     return record

@@ -12,7 +12,7 @@ DesiredCounts = Mapping[Ref, tuple[DesiredCount, ...]]
 
 
 class MergedCounts(DesiredCounts):
-    """Merges on demand, as a policy may name thousands of configs that nobody looks up."""
+    """Merges the policies' counts lazily, as a policy may name thousands of unused configs."""
 
     __slots__ = ("_merged", "_selections")
 

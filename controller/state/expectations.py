@@ -1,7 +1,7 @@
-"""What the API server has told us that the cache has not shown yet.
+"""Tracks the writes that the API server has confirmed and the cache does not show yet.
 
-Each reply to a write is laid over the cache until the watch has passed its version. Nothing is
-forgotten because time went by, so a lagging watch cannot make us repeat a write.
+Each reply to a write is laid over the cache until the watch has passed its version. Nothing expires
+with time, so a lagging watch cannot make us repeat a write.
 """
 
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Expectation(Generic[R]):
     """A delete was sent and no answer came."""
     times_asked: int = 0
     template_hash: str = ""
-    """Of a create, so that it is repeated only with the same Pod."""
+    """The template of a create, so that it is repeated only with the same Pod."""
 
 
 class PendingCheck(Struct, frozen=True):
@@ -50,7 +50,7 @@ class Expectations(Generic[R]):
         return sum(map(len, self._writes.values()))
 
     def of(self, key: Key) -> dict[str, Expectation[R]]:
-        """By the object's name."""
+        """Returns the key's unconfirmed writes, by the object's name."""
         return self._writes.get(key, {})
 
     def keys(self) -> list[Key]:
@@ -68,7 +68,7 @@ class Expectations(Generic[R]):
         self._writes.clear()
 
     def drop_observed(self, key: Key, cached: tuple[R, ...], cache_version: int) -> bool:
-        """Returns whether the cache has caught up with any of the key's writes."""
+        """Forgets the key's writes that the cache shows. Returns whether there were any."""
         by_name = {record.name: record for record in cached}
         writes = self.of(key).items()
         observed = [x for x, write in writes if _is_observed(write, by_name.get(x), cache_version)]
@@ -77,7 +77,7 @@ class Expectations(Generic[R]):
         return bool(observed)
 
     def laid_over(self, key: Key, cached: tuple[R, ...]) -> tuple[R, ...]:
-        """Returns the key's objects as best we know them."""
+        """Returns the key's cached objects, with our unconfirmed writes applied."""
         if key not in self._writes:
             return cached
         by_name = {record.name: record for record in cached}

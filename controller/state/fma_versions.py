@@ -1,6 +1,6 @@
-"""Follows the FMA version of each namespace's binder, by the launchers that the binder creates.
+"""Detects the FMA version of each namespace's binder, from the launchers that it creates.
 
-A template has one hash for each version, and its v0.6 hash is its identity. Launchers enter the
+A template has one hash for each version, and we identify it by its v0.6 hash. Launchers enter the
 engine with their hashes translated to that one, so no other rule or index sees a switch.
 """
 
@@ -24,8 +24,8 @@ from controller.state.occupancy import Occupancy
 from controller.state.options import Options
 from controller.state.templates import Templates
 
-# While the binder is upgraded, two versions may create launchers. An odd number of switches ends
-# on the newcomer.
+# While the binder is upgraded, two versions may create launchers. An odd limit makes the last
+# switch go to the new version.
 MOST_SWITCHES, SWITCH_SECONDS = 3, 600.0
 # The live template, the staged one, and the last one, whose creates may still be under way.
 _RECENT_TEMPLATES = 3
@@ -33,7 +33,7 @@ _RECENT_TEMPLATES = 3
 
 class Switch(NamedTuple):
     launcher: Launcher
-    """The one that showed the new version."""
+    """The launcher that showed the new version."""
     at: float
 
 
@@ -42,7 +42,7 @@ class FmaVersions:
         self, options: Options, history: History, templates: Templates, occupancy: Occupancy
     ) -> None:
         self.switched: dict[str, Switch] = {}
-        """By namespace, until a leader has had its launchers patched."""
+        """The latest switch by namespace, until a leader has planned its launchers again."""
         self._setting, self._history = options.fma_version, history
         self._templates, self._occupancy = templates, occupancy
 
@@ -116,9 +116,9 @@ class FmaVersions:
             self.switched.pop(namespace, None)
 
     def infer(self, served: str, now: float) -> None:
-        """Follows the newest launcher of each namespace, as a switch may not have been saved.
+        """Switches each namespace to its newest launcher's version, in case no switch was saved.
 
-        One that serves comes last, since it is not patched until it is released.
+        Idle launchers are preferred, as one that serves is not patched until it is released.
         """
         candidates: dict[str, list[Launcher]] = {}
         for config in self._history.template_hashes:
@@ -136,9 +136,10 @@ class FmaVersions:
                 self.follow(newest, now)
 
     def preload_spec(self, model: ServerConfig) -> ModelSpec | None:
-        """Returns the model as a preloader loads it, or None if it cannot.
+        """Returns the spec with which a preloader loads the model, or None if there is none.
 
-        A binder before v0.8 ignores the pool and would look for the sleeper on the model's port.
+        A binder before v0.8 ignores the port pool, and looks for the sleeper on the model's own
+        port.
         """
         config = self._templates.configs.get(model.config_ref)
         pool, version = config.ports if config else (), self.of(model.namespace)
@@ -146,7 +147,7 @@ class FmaVersions:
         return model_spec(model, pool if uses_pool or not model.port else ())
 
     def _hashes_of(self, launcher: Launcher) -> Hashes:
-        """Returns those of its template, or none if we never saw that template."""
+        """Returns the hashes of the launcher's template, or none if we never saw the template."""
         for hashes in self._history.template_hashes.get(launcher.key.config_ref, ()):
             if launcher.template_hash in hashes.values():
                 return hashes

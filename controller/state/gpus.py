@@ -24,7 +24,7 @@ class GpuAssignment(StrEnum):
     DRA = "DRA"
     """A steered DeviceClass selects the GPU."""
     DEVICE_PLUGIN = "device plugin"
-    """The Pod gets any of them, in no order. So does a DRA claim that is not steered."""
+    """The Pod gets any free GPU, in no order. So does a DRA claim that is not steered."""
 
 
 class OnGpus(Protocol):
@@ -36,7 +36,7 @@ class OnGpus(Protocol):
 
 
 class NodeGpus(Struct, frozen=True):
-    """A node's GPUs. Those of preloaders count as free, as a requester would get them."""
+    """A node's GPUs. A preloader's GPUs count as free, as it is stopped for a requester."""
 
     assignment: GpuAssignment
     count: int
@@ -44,22 +44,22 @@ class NodeGpus(Struct, frozen=True):
     uuids: tuple[str, ...] = ()
     """As its ResourceSlices list them."""
     taken: frozenset[str] = frozenset()
-    """Those that requesters and other workloads hold, as far as we know their UUIDs."""
+    """The GPUs that requesters and other workloads use, as far as we know their UUIDs."""
     starting: int = 0
-    """How many are held by requesters that have yet to show their UUIDs."""
+    """How many GPUs belong to requesters that have not reported their UUIDs yet."""
     of_others: int = 0
-    """How many other workloads got from a device plugin, which tells nobody their UUIDs."""
+    """How many GPUs other workloads got from a device plugin, which does not publish UUIDs."""
     others_since: float = 0.0
     """When the newest of those workloads was created."""
     preloading: frozenset[str] = frozenset()
-    """Those that preloaders have claimed by UUID."""
+    """The GPUs that preloaders have claimed by UUID."""
     cards: int | None = None
-    """Where `count` is of shares: the GPUs behind them, or 0 if they are MIG partitions."""
+    """If GPUs are shared, `count` counts shares and this the physical GPUs. 0 for MIG."""
     not_theirs: tuple[str, ...] = ()
-    """Those that a preloader has had since the other workloads began."""
+    """The GPUs that a preloader has had since the other workloads began, which are not theirs."""
 
     def is_surely_free(self, instance: OnGpus) -> bool:
-        """Whether no Pod holds the instance's GPUs.
+        """Whether it is certain that no Pod uses the instance's GPUs.
 
         A GPU that one of our Pods has had since the other workloads began is not theirs.
         """
@@ -137,7 +137,8 @@ class Gpus:
     def has_neighbours(self, node: str, namespace: str) -> bool:
         """Whether another namespace has launchers, or demand for some, on the node.
 
-        If so, what this one's annotations say counts only as far as its Pods really hold it.
+        If so, this namespace's annotations are trusted only as far as its Pods' requests and claims
+        back them.
         """
         return any(each.namespace != namespace for each in self._occupancy.keys_on(node))
 
@@ -145,16 +146,16 @@ class Gpus:
         held: set[str] = set()
         for pod in (each for each in self._preloads.on(node) if each.is_active):
             gpus = set(pod.job.expected)
-            # One with no UID is ours, and is being created.
+            # A preloader with no UID is one that we are creating, so it is trusted.
             if gpus and pod.uid and self.has_neighbours(node, pod.namespace):
                 gpus &= self._slices.claimed(node, by_preloaders=True)
             held |= gpus
         return held
 
     def _held_by_requesters(self, node: Node) -> tuple[set[str], int]:
-        """Returns the GPUs that are full, and how many more are held under unknown UUIDs.
+        """Returns the GPUs that requesters fill, and how many more they have with unknown UUIDs.
 
-        A requester that is ending has its GPUs until its unbind.
+        A terminating requester has its GPUs until its unbind.
         """
         requesters = {each.uid: each for each in self._occupancy.requesters_on(node.name)}
         holders = {(each.namespace, uid): each.gpus for uid, each in requesters.items()}
@@ -180,7 +181,7 @@ class Gpus:
 def _from_device_plugin(requester: Requester) -> int:
     """Returns how many GPUs the kubelet has counted against the requester.
 
-    Those of a claim show in the ResourceClaim, and those of a KAI share in KAI's reservation Pod.
+    A claim's GPUs are counted in the ResourceClaim, and a KAI share's in KAI's reservation Pod.
     """
     is_unchecked = requester.has_claims or requester.placement.shares_gpus
     requested = dict(requester.requests).get(NVIDIA_GPU, 0) // UNIT

@@ -1,4 +1,4 @@
-"""Remembers what a key wanted a moment ago, when the drop may be a passing one or a mistake."""
+"""Keeps graces: what a key wanted a moment ago, in case the drop is brief or a mistake."""
 
 from collections.abc import Callable
 from enum import Enum
@@ -27,11 +27,11 @@ class Grace(Struct, frozen=True):
     until: float
     policy: str = ""
     takeover: bool = False
-    """A new leader gave it to a surplus that it could not explain."""
+    """A new leader gave this grace to a surplus that it could not explain."""
 
 
 class FormerNode(Struct, frozen=True):
-    """A node as it was. It is kept whole, so that a policy edit in its grace still acts at once."""
+    """A node as it was before a change. Policies are evaluated on it until its grace ends."""
 
     node: Node
     desired: DesiredCounts
@@ -41,7 +41,7 @@ class FormerNode(Struct, frozen=True):
 class Graces:
     def __init__(self) -> None:
         self.changes = 0
-        """Rises with each change that is worth saving."""
+        """Counts the changes that must be saved."""
         self.former_nodes: dict[str, tuple[FormerNode, ...]] = {}
         self.by_key: dict[Key, tuple[Grace, ...]] = {}
         self.keys_by_policy: dict[Ref, set[Key]] = {}
@@ -49,7 +49,7 @@ class Graces:
         """The part of `keys_by_policy` that is in the long grace of a suspect policy."""
 
     def of(self, key: Key, demand: int) -> tuple[Grace, ...]:
-        """Expired ones may be among them."""
+        """Returns the key's graces, including its node's. Some may have expired."""
         graces = self.by_key.get(key, ())
         for former in self.former_nodes.get(key.node, ()):
             if desired := former.desired.get(key.config_ref):
@@ -75,7 +75,7 @@ class Graces:
         self.add(key, Grace(GraceKind.DEMAND, wanted, now + seconds), now)
 
     def add(self, key: Key, grace: Grace, now: float) -> None:
-        """Drops the graces that the new one covers, so a key never has many."""
+        """Adds a grace, and drops the key's older graces that it makes redundant."""
 
         def covered(old: Grace) -> bool:
             same_kind = structs.replace(old, count=grace.count, until=grace.until) == grace
@@ -86,7 +86,7 @@ class Graces:
         self.changes += 1
 
     def remove(self, key: Key, grace: Grace | None = None) -> None:
-        """Without a grace, removes all of the key's own."""
+        """Removes one grace of the key, or with None all of them. Its node's graces stay."""
         if graces := self.by_key.get(key):
             self._set(key, tuple(each for each in graces if grace not in (None, each)))
             self.changes += 1
@@ -110,7 +110,7 @@ class Graces:
     def policies_changed(
         self, desired_if: Callable[[Node], DesiredCounts], now: float
     ) -> list[str]:
-        """Returns the nodes whose graces changed."""
+        """Evaluates the policies again on each former node. Returns the nodes that changed."""
         changed = []
         for name, formers in list(self.former_nodes.items()):
             running = tuple(each for each in formers if each.until > now)

@@ -1,4 +1,4 @@
-"""Keeps track of the work that an error in our own code has halted, so that all else goes on."""
+"""Tracks the work that an error in our own code has halted, so that other work goes on."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ class Stage(StrEnum):
     """The kind of work that failed."""
 
     INDEX = "index"
-    """Taking in a change. The indexes may be half updated, and only a restart rebuilds them."""
+    """Indexing a change. The indexes may be half updated, and only a restart rebuilds them."""
     ALLOCATE = "allocate"
     PRELOAD = "preload"
     RECONCILE = "reconcile"
@@ -30,7 +30,7 @@ class Stage(StrEnum):
 class Halt(NamedTuple):
     stage: Stage
     what: str
-    """The object or the work, for people."""
+    """Names the object or the work, for messages."""
     place: Key = EVERYWHERE
     """The keys that it concerns. An empty field matches any value."""
 
@@ -59,7 +59,7 @@ class Halt(NamedTuple):
 
 
 class Halts:
-    """A halt ends once its work has been retried, and has then not failed for a while."""
+    """The halts in force. One ends once its work was retried and has not failed for a while."""
 
     def __init__(self) -> None:
         self.by_place: dict[Key, set[Halt]] = {}

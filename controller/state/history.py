@@ -28,14 +28,14 @@ Scope = Key | Ref
 
 
 class FailureBackoff(Struct, frozen=True):
-    """Launchers of one key that failed one after another."""
+    """The backoff after launchers of one key have failed one after another."""
 
     template_hash: str
     failures: int
     failed_at: float
     retry_at: float
     replacements: frozenset[str] = frozenset()
-    """Created since. Only their failure lengthens the backoff: one eviction may end many Pods."""
+    """The launchers created since. Only their failure counts, as one eviction may end many Pods."""
 
 
 class StagedHash(Struct, frozen=True):
@@ -45,7 +45,7 @@ class StagedHash(Struct, frozen=True):
     live_hash: str
     """The live config's template when they were last known to be staged."""
     until: float | None = None
-    """Set once that config no longer holds the template. The launchers go at this time."""
+    """When the launchers are deleted. Set once the next config no longer has the template."""
 
 
 class Rollout(Struct, frozen=True):
@@ -59,7 +59,7 @@ class Rollout(Struct, frozen=True):
 class FormerTemplate(Struct, frozen=True, array_like=True):
     template_hash: str
     until: float
-    """When its config got another."""
+    """When its config got another template."""
 
 
 class VersionChoice(Struct, frozen=True):
@@ -69,7 +69,7 @@ class VersionChoice(Struct, frozen=True):
     setting: str
     """`--fma-version` at the time. Another value voids the choice."""
     switches: tuple[float, ...]
-    """When the latest switches were, the last of them to this version."""
+    """The times of the latest switches. The last one was to this version."""
 
     @property
     def since(self) -> float:
@@ -77,10 +77,10 @@ class VersionChoice(Struct, frozen=True):
 
 
 class PreloadFailure(Struct, frozen=True):
-    """The last of some loads that failed in a row: of one model, on one node, or of one config."""
+    """The latest of a run of failed loads: of one model, on one node, or of one config."""
 
     digest: str
-    """The model's, if the failure is a model's."""
+    """The model's digest, if the failure is a model's."""
     message: str
     attempts: int
     retry_at: float
@@ -89,7 +89,7 @@ class PreloadFailure(Struct, frozen=True):
     def after(
         cls, earlier: "PreloadFailure | None", digest: str, message: str, now: float
     ) -> "PreloadFailure":
-        """Returns the next failure. Loads that were under way together are one attempt."""
+        """Returns the failure that follows `earlier`. Concurrent loads count as one attempt."""
         if earlier and now < earlier.retry_at:
             return earlier
         attempts = earlier.attempts + 1 if earlier else 1
@@ -121,20 +121,21 @@ class History:
         self.place_failures: dict[Scope, PreloadFailure] = {}
         """Failed preloads that are the fault of a key's node, or of a config's namespace."""
         self.suspect_gpus: dict[Key, dict[str, float]] = {}
-        """The GPUs on which a model failed to load, with until when others are preferred."""
+        """The GPUs on which a model failed to load, and until when loads avoid them."""
         self.facts: dict[tuple[Ref, str], ModelFacts] = {}  # by config and digest
         self.relearnt: set[tuple[Ref, str]] = set()
-        """The facts that have changed, until the allocation has taken that in."""
+        """The facts that have changed, until the allocator has read them."""
         self.gpu_mebibytes: dict[Ref, dict[str, int]] = {}
         """By config and hardware: the memory of a GPU, as preloaders reported it."""
         self.canaries: dict[Ref, tuple[str, frozenset[str]]] = {}
         """By live config: a staged template, and the hardware on which it has loaded a model."""
         self.other_pods: dict[str, OtherPods] = {}  # by node
         self.foreign_hashes: dict[Ref, str] = {}
-        """By config: its template hash when the binder created a launcher with another."""
+        """By config: its template hash at the time that the binder created a launcher with another.
+        """
         self.fma_versions: dict[str, VersionChoice] = {}  # by namespace
         self.template_hashes: dict[Ref, tuple[Hashes, ...]] = {}
-        """By live config, the newest first: those of the templates that launchers may have."""
+        """By live config: the hashes of each template that launchers may have, the newest first."""
         self.uses_pool: dict[Ref, bool] = {}
         """By config: whether a bind has shown that its `inferencePorts` override a model's port."""
         self.budget_refusals: dict[str, str] = {}
@@ -144,7 +145,7 @@ class History:
 
     @property
     def changes(self) -> int:
-        """Rises with each change that is worth saving."""
+        """Counts the changes that must be saved."""
         return self._changes + self.graces.changes + self.node_faults.changes
 
     def touch(self) -> None:
@@ -158,7 +159,10 @@ class History:
             self.touch()
 
     def failed(self, key: Key, name: str, template_hash: str, now: float) -> None:
-        """For a launcher or its PodGroup. If they are staged, `key` is the next config's."""
+        """Starts or extends the key's backoff after a launcher or its PodGroup failed.
+
+        For staged launchers, `key` has the next config's name.
+        """
         backoff, options = self.backoffs.get(key), self._options
         if backoff is None or backoff.template_hash != template_hash:
             self.backoffs[key] = FailureBackoff(template_hash, 1, now, retry_at=now)
@@ -180,7 +184,7 @@ class History:
         self.touch()
 
     def avoid(self, key: Key, now: float) -> None:
-        """Keeps totals' shares off a node that could not schedule one, for a while."""
+        """Keeps totals off a node for a while, after a launcher could not be scheduled there."""
         while self.avoided and self.avoided[oldest := next(iter(self.avoided))] <= now:
             del self.avoided[oldest]
         self.avoided.pop(key, None)
@@ -207,7 +211,7 @@ class History:
         now: float,
         quota: QuotaLack | None = None,
     ) -> Refusal:
-        """Every refusal is retried by this one rule: twice as late each time, up to a limit."""
+        """Records a refused create, and sets its retry with exponential backoff."""
         earlier = self.refusal(scope, template_hash)
         if earlier and is_same_refusal(earlier.message, message):
             message = earlier.message
@@ -224,11 +228,11 @@ class History:
         return refusal
 
     def end_refusal(self, scope: Scope) -> None:
-        """For a create that succeeded, or is no longer needed."""
+        """Forgets a refusal, as the create has succeeded or is no longer needed."""
         self._changes += self.refusals.pop(scope, None) is not None
 
     def end_refusals_of(self, config: Ref) -> None:
-        """For a config that is gone, or has another template."""
+        """Forgets all refusals of a config that was deleted or got another template."""
         for scope in list(self.refusals):
             if config == config_of(scope):
                 self.end_refusal(scope)
@@ -255,7 +259,7 @@ class History:
         earlier = self.preload_failure(model, template_hash)
         failures = self.preload_failures.get(model.ref, {})
         failures[template_hash] = PreloadFailure.after(earlier, model.digest, why, now)
-        # Those of the live and the staged template.
+        # Keep two: one for the live template, and one for the staged.
         self.preload_failures[model.ref] = dict(
             sorted(failures.items(), key=lambda x: x[1].retry_at)[-2:]
         )
@@ -275,7 +279,7 @@ class History:
         self._changes += self.place_failures.pop(scope, None) is not None
 
     def suspect(self, key: Key, gpus: Iterable[str], now: float) -> None:
-        """Has preloads prefer other GPUs for a while, as the fault may be the GPU's."""
+        """Makes loads prefer other GPUs for a while, as these may have caused a failure."""
         kept = {gpu: until for gpu, until in self.suspect_gpus.get(key, {}).items() if now < until}
         put(self.suspect_gpus, key, kept | dict.fromkeys(gpus, now + LONGEST_PRELOAD_DELAY) or None)
         self.touch()

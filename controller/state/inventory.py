@@ -1,4 +1,4 @@
-"""Which models sleep in which launcher, on which GPUs, and how much each was used."""
+"""Tracks which models sleep in which launcher, on which GPUs, and how much each was used."""
 
 import math
 from collections import Counter
@@ -31,22 +31,22 @@ _Copy = tuple[str, str]
 class Contents(Struct, frozen=True):
     key: Key
     known: tuple[Instance, ...]
-    """All that may be in the launcher, least recently used first."""
+    """Every instance that may be in the launcher, least recently used first."""
     running: tuple[Instance, ...] | None
-    """Those that its signature shows, or None if it matches nothing that we know."""
+    """The instances that its signature shows, or None if it matches none that we know."""
     requester: str = ""
     awake: str = ""
     """The ID of the instance that serves that requester."""
     template_hash: str = ""
     """Empty unless the launcher is Ready, and so could serve its models."""
     waking_since: float | None = None
-    """Set from a bind to one of its sleepers until that one serves."""
+    """When the binder began to wake one of its sleepers. None once that serves."""
     has_stopped: bool = False
-    """An instance whose process has died still has its port and its place."""
+    """An instance's process has died. That instance still takes its port and its place."""
 
     @property
     def is_awake_gone(self) -> bool:
-        """Whether the signature shows that the instance that it is bound for does not run."""
+        """Whether the signature shows that the instance for the bound requester does not run."""
         return self.running is not None and all(each.id != self.awake for each in self.running)
 
 
@@ -68,7 +68,7 @@ class Inventory:
         self._utilizations: dict[Ref, Counter[float]] = {}  # by config
 
     def sleepers(self, launcher: Launcher) -> tuple[Instance, ...] | None:
-        """Returns None if the launcher's contents are unknown."""
+        """Returns the launcher's sleeping instances, or None if its contents are unknown."""
         contents = self.contents.get(launcher.uid)
         if contents is None:
             return () if launcher.models is Models.NONE else None
@@ -95,9 +95,9 @@ class Inventory:
         return self._models.get((config.namespace, config.name, digest), [])
 
     def instances(self, launcher: Launcher) -> tuple[Instance, ...]:
-        """Returns all that take room in the launcher, awake or asleep.
+        """Returns every instance that takes room in the launcher, awake or asleep.
 
-        While its signature matches nothing that we know, any that we know of may be there.
+        While the signature matches nothing that we know, all known instances count.
         """
         if (contents := self.contents.get(launcher.uid)) is None:
             return ()
@@ -124,11 +124,11 @@ class Inventory:
         return (launcher.key, launcher.template_hash, instance.digest) in self._unwakeable
 
     def names_in(self, launcher: Launcher) -> tuple[str, ...]:
-        """Returns the models that sleep in a live launcher, for people."""
+        """Returns the names of the models that sleep in a live launcher, for messages."""
         if launcher.models is not Models.SOME or not launcher.live:
             return ()
         if (sleepers := self.sleepers(launcher)) is None:
-            # A hidden launcher holds only its load, of which no preloader has reported success.
+            # A hidden launcher has only its load, which has not succeeded yet.
             return () if launcher.preloader else ("unknown models",)
         return tuple(each.model for each in sleepers)
 
@@ -137,11 +137,12 @@ class Inventory:
         return self._holders.get((namespace, digest), ())
 
     def values(self, launchers: Iterable[Launcher]) -> dict[str, float] | None:
-        """Ranks those of one key's launchers that hold models, by UID.
+        """Returns a value, by UID, for each of one key's launchers that has models.
 
-        One with a model's last copy, or with a declared spare, comes first. Then come the sleepers'
-        uses, halved for each half hour unused and shared with the copies on other nodes. The value
-        is the logarithm of that sum at a fixed time, so the order never changes by itself.
+        A launcher with a model's last copy, or with a declared spare, ranks highest. Next come the
+        sleepers' uses, halved for each half hour unused and shared with the copies on other nodes.
+        The value is the logarithm of that sum at a fixed time, so time alone never changes the
+        order.
         """
         values: dict[str, float] = {}
         only_here: dict[_Copy, list[str]] = {}
@@ -170,7 +171,7 @@ class Inventory:
         return {uid: value + LAST_COPY * (uid in keepers) for uid, value in values.items()} or None
 
     def set_leaving(self, uid: str, leaving: bool) -> None:
-        """A launcher that we are deleting no longer counts as a copy of its models."""
+        """Marks a launcher as being deleted by us, so that it is no copy of its models."""
         contents = self.contents.get(uid)
         self._count_copies(uid, contents, -1)
         (self.leaving.add if leaving else self.leaving.discard)(uid)
@@ -197,7 +198,7 @@ class Inventory:
                 put(self._models, key, sorted(models, key=lambda x: x.name) or None)
 
     def remove(self, launcher: Launcher) -> bool:
-        """Returns whether anything was known of the launcher."""
+        """Forgets a launcher. Returns whether anything was known of it."""
         was_known = self._set(launcher.uid, None)
         self.leaving.discard(launcher.uid)
         return was_known
@@ -282,7 +283,10 @@ class Inventory:
 def _confirmed(
     known: tuple[Instance, ...], launcher: Launcher, before: Contents | None, now: float
 ) -> tuple[tuple[Instance, ...], tuple[Instance, ...] | None, bool]:
-    """Returns the instances that are worth knowing, those that run, and if any has stopped."""
+    """Matches the known instances against the launcher's signature.
+
+    Returns the instances to remember, those that run, and whether any has stopped.
+    """
     states: dict[str, str] | None = {} if launcher.models is Models.NONE else None
     if launcher.models is Models.SOME:
         states = match_signature(tuple(each.id for each in known), launcher.signature)

@@ -1,4 +1,4 @@
-"""Bounds the number of keys that policies make, and so our memory."""
+"""Limits the number of keys that policies create, and so bounds our memory."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -22,7 +22,10 @@ class KeyLimit:
         )
 
     def enforce(self, most_new_keys: int) -> set[Ref]:
-        """Call it after each change. Returns the policies that it refused or admitted again."""
+        """Refuses policies over the limit after a change.
+
+        Returns those refused or admitted anew.
+        """
         types = self._types
         # Counting exactly reads every node type, so it waits until the limit may be near.
         self._headroom -= most_new_keys

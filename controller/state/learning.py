@@ -1,4 +1,4 @@
-"""Learns from the Pods' changes what no object keeps: how each model is used, and what it takes."""
+"""Learns from Pod changes what no object records: how each model is used, and its needs."""
 
 from collections.abc import Iterable, Mapping
 
@@ -23,7 +23,7 @@ _JUST_CREATED_SECONDS = 10.0
 
 
 class Learning:
-    """It runs on a standby too. The leader's history overrides what that has learnt."""
+    """Updates the history from Pod changes. A standby runs it too; saved history overrides it."""
 
     def __init__(
         self,
@@ -73,7 +73,10 @@ class Learning:
             self._history.touch()
 
     def requester_left(self, requester: Requester, now: float) -> None:
-        """The binder deletes a requester whose instance has stopped."""
+        """Counts a failed start if the requester ended while bound and unserved.
+
+        The binder deletes a requester whose instance has stopped.
+        """
         fault = self._history.node_faults.of(requester.node, requester.namespace)
         if fault and fault.at >= requester.scheduled_at:
             return  # Its node is to blame, and not its model.
@@ -124,7 +127,7 @@ class Learning:
                 self._history.learn(config, each.digest, gpus=len(each.gpus))
 
     def bound(self, launcher: Launcher, *, is_new: bool, now: float) -> None:
-        """Checks what the binder computed against what we do."""
+        """Checks the binder's hashes, port and instance ID against ours, when it binds."""
         is_just_created = is_new and now < launcher.created + _JUST_CREATED_SECONDS
         if is_just_created and self._fma.is_other(launcher):
             self._fma.follow(launcher, now)
@@ -137,7 +140,7 @@ class Learning:
             self._note_port(model, binding.port, pool)
         if (spec := model_spec(model, (binding.port,))) and (usage := self._usage(model.ref)):
             agrees = spec.instance_id(binding.gpus) == binding.id
-            # One that is Ready may have been bound before an edit of its model.
+            # A launcher that serves may have been bound before its model was edited.
             if (agrees or not launcher.serving) and usage.unhashable != (
                 digest := "" if agrees else model.digest
             ):
@@ -145,7 +148,7 @@ class Learning:
                 self._history.touch()
 
     def _keep_facts_for_sleepers(self, gone: ServerConfig) -> None:
-        """Keeps a model's size while sleepers of it remain, and forgets the facts of no use."""
+        """Keeps a deleted model's size while it has sleepers, and otherwise forgets its facts."""
         history = self._history
         if size := gone.preload.sleep_memory:
             history.learn(gone.config_ref, gone.digest, declared_mebibytes=min(size // MIB, 2**26))
@@ -163,7 +166,7 @@ class Learning:
             self._history.graces.demand_fell(key, live, now, seconds)
 
     def _note_port(self, model: ServerConfig, port: int, pool: tuple[int, ...]) -> None:
-        """Notes whether the binder takes ports from the pool, where this bind tells."""
+        """Records whether the binder takes ports from the pool, if this bind shows that."""
         uses_pool, config = port != model.port, model.config_ref
         if (uses_pool or port not in pool) and self._history.uses_pool.get(config) != uses_pool:
             self._history.uses_pool[config] = uses_pool

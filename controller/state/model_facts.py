@@ -8,10 +8,10 @@ from controller.model.preload_jobs import Mebibytes
 
 
 class ModelFacts(Struct, frozen=True, omit_defaults=True):
-    """A figure of 0 is unknown."""
+    """What we have learnt about one model. A figure of 0 is unknown."""
 
     gpus: Annotated[int, Meta(ge=0, le=64)] = 0
-    """How many its last requester was served with."""
+    """How many GPUs its last requester was served with."""
     measured_mebibytes: Mebibytes = 0
     """The memory of a launcher that held only its sleeper."""
     backed_up_mebibytes: Mebibytes = 0
@@ -19,7 +19,7 @@ class ModelFacts(Struct, frozen=True, omit_defaults=True):
     declared_mebibytes: Mebibytes = 0
     """The `sleep-memory` of its deleted InferenceServerConfig, for the sleepers that remain."""
     is_unmeasurable: bool = False
-    """The metrics API was asked and gave no size, so a guess must do until it does."""
+    """The metrics API gave no size, so a guess is used until it does."""
     load_seconds: Annotated[float, Meta(ge=0, le=86400)] = 0.0
 
 

@@ -12,7 +12,7 @@ from cache.backoff import doubling
 from controller.state.counting import put_in
 
 FIRST_AVOID_SECONDS, _LONGEST_AVOID_SECONDS = 600.0, 3600.0
-# Without an end, a mended node that gets no requester and no load would never be trusted again.
+# Trials end, or a repaired node that gets no requester and no load would stay distrusted.
 TRIAL_SECONDS = 6 * 3600.0
 
 
@@ -20,18 +20,18 @@ class Standing(StrEnum):
     AVOIDED = "avoided"
     """Requesters are steered away from the node, and nothing is preloaded there."""
     ON_TRIAL = "on trial"
-    """It counts as a warm node with no sleeper, so a requester or a load may try it."""
+    """The node counts as warm with no sleeper, so a requester or a load may try it."""
     MENDED = "mended"
     """The entry stays for a while, as the Pod that failed may be listed again."""
 
 
 class NodeFault(Struct, frozen=True):
     at: float
-    """When the Pod that is the latest evidence came to the node."""
+    """When the Pod that gave the latest evidence was scheduled."""
     standing: Standing
     cause: str = ""
     failures: int = 0
-    """In a row. Requesters that fail while the node is avoided count as one."""
+    """How many failures in a row. Those while the node is avoided do not count."""
 
     @property
     def avoided_until(self) -> float:
@@ -63,7 +63,7 @@ class NodeFaults:
         return {x: fault for x in self.by_node.get(node, ()) if (fault := self.of(node, x))}
 
     def failed(self, node: str, namespace: str, cause: str, at: float) -> bool:
-        """Notes a requester that the node failed. Returns whether that is news."""
+        """Records that the node failed a requester. Returns whether that was not known before."""
         failures = 1
         if earlier := self.of(node, namespace):
             failures = earlier.failures + (at >= earlier.avoided_until)
@@ -77,7 +77,7 @@ class NodeFaults:
         return self.merge(node, namespace, NodeFault(at, Standing.MENDED))
 
     def merge(self, node: str, namespace: str, fault: NodeFault) -> bool:
-        """Keeps the later evidence, so that replicas agree in whatever order they learn of it."""
+        """Stores a fault if it is later than the known one, so that order does not matter."""
         known = self.by_node.get(node, {}).get(namespace)
         if known and (known.at, known.failures) >= (fault.at, fault.failures):
             return False

@@ -54,17 +54,17 @@ class LauncherState(Struct, frozen=True, gc=False, eq=False):
     generation: Generation
     instances: tuple[InstanceState, ...] = ()
     memory: int = 0
-    """What its instances take."""
+    """The host memory that its instances take."""
     is_known: bool = True
-    """Its signature shows just these instances."""
+    """Whether its signature matches exactly these instances."""
     is_broken: bool = False
-    """It has no instance left, and is not as good as new: one died, or it ran out of memory."""
+    """It is empty but damaged: its instance died, or it ran out of memory."""
     may_go: bool = False
-    """It is idle, and nothing that is invalid in its config forbids us to trim it."""
+    """Whether it may be trimmed: it is idle, and its config is valid and steered."""
 
     @property
     def is_empty(self) -> bool:
-        """Whether it holds nothing. One that has no signature yet is taken to."""
+        """Whether the launcher has no instance. One without a signature yet counts as empty."""
         is_blank = self.is_known or self.pod.models is not Models.SOME
         return is_blank and not (self.instances or self.is_broken)
 
@@ -84,10 +84,10 @@ class GpuSettings(Struct, frozen=True, gc=False):
 class NodeState(Struct, frozen=True):
     node: Node
     launchers: tuple[LauncherState, ...]
-    """Of every namespace, with our own writes laid over the cache."""
+    """The launchers of every namespace, with our unconfirmed writes applied."""
     gpus: NodeGpus
     preloaders: tuple[Preloader, ...]
-    """Those that have a launcher here. Any tenant can make a Pod that only looks like one."""
+    """Only those whose job names a launcher here, as any tenant can create a lookalike Pod."""
     requested: Mapping[str, int]
     """What requesters and other workloads request, by resource."""
     gpu_settings: Mapping[str, GpuSettings]
@@ -96,7 +96,7 @@ class NodeState(Struct, frozen=True):
     shares_gpus: bool
     """A requester here has only a part of a GPU."""
     faults: Mapping[str, NodeFault] = {}
-    """By namespace. Its sleepers here are no spares."""
+    """By namespace. A namespace with a fault here cannot count its sleepers here as spares."""
     awaited: frozenset[Ref] = frozenset()
     """The models whose requesters are on the node, and not bound yet."""
 

@@ -13,8 +13,11 @@ from controller.state.counting import count, index, put
 from controller.state.desired import DesiredCounts, MergedCounts, Selections
 
 Trait = tuple[str, str | int | RangeClause | None]
-"""A label with its value or with None if it merely exists, or a resource with a range that holds
-or with the whole units that `count-per` multiplies by."""
+"""A fact about a node that some policy tests.
+
+It is a label with its value (None: the label exists), a resource with a range that it is in, or a
+resource with the number of units that `count-per` multiplies by.
+"""
 Signature = frozenset[Trait]
 
 _ANY_VALUE = None
@@ -46,9 +49,9 @@ class _Label:
 
 
 class NodeTypes:
-    """A signature holds only the label values that policies name, and the ranges that hold.
+    """Groups nodes by signature: the label values that policies name, and the ranges they test.
 
-    So a policy that lists ten hostnames splits off ten nodes, not one type for each of 5,000.
+    A policy that lists ten hostnames thus splits off ten nodes, not one type for each of 5,000.
     """
 
     def __init__(self, existing: Mapping[str, Collection[str]]) -> None:
@@ -57,7 +60,7 @@ class NodeTypes:
         self.types: dict[Signature, NodeType] = {}
         self.rules: dict[Ref, Rule] = {}
         self.refused: set[Ref] = set()
-        """Policies whose selection is known, but which ask for nothing."""
+        """The policies that `--max-keys` has refused. They select nodes, but ask for nothing."""
         self.evaluations = 0
         self._existing = existing
         self._type_of: dict[str, NodeType] = {}
@@ -138,7 +141,7 @@ class NodeTypes:
             self._retype([name])
 
     def change_rule(self, policy: Ref, rule: Rule | None) -> list[tuple[list[str], set[str]]]:
-        """Returns, for each node type, the configs whose counts changed and the type's nodes."""
+        """Sets a policy's rule. Returns each node type's changed configs, with the type's nodes."""
         old = self.rules.get(policy)
         if rule == old:
             return []
@@ -191,7 +194,7 @@ class NodeTypes:
         return {each for trait in traits for each in self._types_by_trait.get(trait, ())}
 
     def _mention(self, rule: Rule, step: int) -> set[str]:
-        """Counts a rule's terms in or out, and returns the nodes whose signature may change."""
+        """Adds or removes a rule's clauses, and returns the nodes whose signature may change."""
         affected: set[str] = set()
         for clause in rule.clauses:
             if isinstance(clause, RangeClause):
@@ -209,7 +212,7 @@ class NodeTypes:
         return affected
 
     def _index_label(self, key: str) -> _Label:
-        """The first mention of a key reads every node. An index of all labels would cost more."""
+        """Indexes all nodes by one label, on its first mention. Indexing every label costs more."""
         label = self._labels[key] = _Label()
         for node in self.nodes.values():
             label.note(node.labels.get(key), node.name, True)

@@ -1,4 +1,4 @@
-"""The launchers and requesters on each node, and the demand that follows from them."""
+"""Indexes the launchers and requesters on each node, and the demand that follows from them."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -16,7 +16,7 @@ K = TypeVar("K")
 class Demand(NamedTuple):
     requesters: int = 0
     waiting: int = 0
-    """Those of the requesters that no launcher is bound to."""
+    """How many of the requesters have no launcher bound to them."""
 
 
 NO_DEMAND = Demand()
@@ -26,7 +26,7 @@ Shift = tuple[Key, Demand]
 
 @dataclass(slots=True)
 class _Site:
-    """One namespace on one node. Tuples, as there are many sites and each is small."""
+    """One namespace's Pods on one node. It uses tuples to save memory, as there are many."""
 
     launchers: dict[str, tuple[Launcher, ...]] = field(default_factory=dict)
     requesters: tuple[Requester, ...] = ()
@@ -114,7 +114,7 @@ class Occupancy:
                     yield requester
 
     def update_version(self, launcher: Launcher) -> None:
-        """For a launcher that is otherwise unchanged."""
+        """Stores a launcher of which only the resource version has changed."""
         launchers = self._sites[launcher.node][launcher.namespace].launchers
         launchers[launcher.config] = tuple(
             launcher if each.name == launcher.name else each for each in launchers[launcher.config]

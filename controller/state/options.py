@@ -55,7 +55,7 @@ class Options:
 
     @classmethod
     def from_shared(cls, shared: Mapping[str, Any]) -> "Options":
-        """Ignores the options of later releases. Raises InvalidError for a bad value."""
+        """Builds options from plain values. Ignores unknown ones, and raises InvalidError."""
         types = {each.name: each.type for each in fields(cls) if each.name != "accelerators"}
         try:
             given = {k: msgspec.convert(shared[k], types[k]) for k in shared.keys() & types}

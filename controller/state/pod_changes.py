@@ -1,4 +1,4 @@
-"""Takes the changes of launchers, requesters and preloaders into the indexes."""
+"""Updates the indexes when a launcher, a requester or a preloader changes."""
 
 from controller.model import names
 from controller.model.names import Key
@@ -57,7 +57,7 @@ class PodChanges:
         return freed | self._rivals_for_warm(launcher, None)
 
     def observe(self, old: Launcher | None, new: Launcher, now: float) -> bool:
-        """Returns whether the launcher's contents changed."""
+        """Updates the launcher's inventory. Returns whether its contents changed."""
         before = self._inventory.contents.get(new.uid)
         if changed := self._inventory.observe(old, new, now):
             self._learning.contents_changed(new, before, now)
@@ -72,7 +72,7 @@ class PodChanges:
         if new:
             self._learning.requester_changed(old if is_same_pod else None, new, now)
         if new and not is_same_pod:
-            # Its launcher may have been listed before both it and its model.
+            # Its launcher may have been listed before the requester and its model.
             for launcher in list(self._occupancy.launchers_on(new.node)):
                 is_its = launcher.requester_uid == new.uid
                 if is_its and self.observe(launcher, launcher, now) and launcher.serving:
@@ -109,7 +109,10 @@ class PodChanges:
         return set(self._occupancy.keys_on(node)) if is_news else set()
 
     def _is_evidence(self, old: object, failed: Requester, now: float) -> bool:
-        """Whether it was unserved, and says how its node is now. A failed Pod can stay for days."""
+        """Whether a failed requester says something about the node now.
+
+        It does if it was never served and is recent, as a failed Pod can stay for days.
+        """
         was_served = isinstance(old, Requester) and old.uid == failed.uid and old.ready_since
         if was_served or now >= failed.scheduled_at + FIRST_AVOID_SECONDS:
             return False
@@ -139,12 +142,15 @@ class PodChanges:
         return dirty
 
     def with_models_on(self, node: str) -> set[Key]:
-        """Returns the keys whose sleepers may come into reach, or go out of it, with a GPU."""
+        """Returns the node's keys that have instances, and so depend on which GPUs are free."""
         contents = self._inventory.contents
         return {x.key for x in self._occupancy.launchers_on(node) if x.uid in contents}
 
     def _rivals_for_warm(self, old: Launcher | None, new: Launcher | None) -> set[Key]:
-        """One launcher of a namespace on a node has the `warm` label, whatever its config."""
+        """Returns the keys that must give up or take over the `warm` label after this change.
+
+        Only one launcher of a namespace on a node has that label, whatever its config.
+        """
         pod, was, is_now = either(old, new), _is_labelled_warm(old), _is_labelled_warm(new)
         if was == is_now and (was or not (old and old.ready)):
             return set()

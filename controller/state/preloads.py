@@ -11,9 +11,12 @@ from controller.state.counting import put, put_in
 class Preloads:
     def __init__(self) -> None:
         self.pods: dict[Ref, Preloader] = {}
-        """Those that we are creating too."""
+        """Includes the preloaders that we are still creating."""
         self.stopping: dict[Ref, float] = {}
-        """When we decided to stop each one that must stop. Its launchers are deleted first."""
+        """When we decided to stop each preloader that must stop.
+
+        Its launchers are deleted first.
+        """
         self._by_node: dict[str, dict[str, Preloader]] = {}
 
     def set(self, pod: Preloader, *, present: bool) -> None:

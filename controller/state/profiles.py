@@ -19,7 +19,7 @@ from controller.state.revisions import Revision
 
 # From llm-d's figures for a 32B model. The first is replaced by the time of the model's own load.
 DEFAULT_LOAD_SECONDS, WAKE_SECONDS = 86.0, 4.0
-# A model that has never started is worth as much as one that starts every ten hours.
+# A model that has never started is valued as one that starts every ten hours.
 _STARTS_AN_HOUR_OF_ANY_MODEL = 0.1
 # What vLLM takes for each GPU besides the weights. PyTorch may round those up to twice their size.
 _OVERHEAD = 3 * GIB
@@ -57,7 +57,10 @@ class ModelProfile(NamedTuple):
 
 
 class Profiles:
-    """All that is learnt belongs to a `modelServerConfig`, so an edit of that starts afresh."""
+    """Looks up each model's profile.
+
+    Facts are kept by `modelServerConfig`, so an edit resets them.
+    """
 
     def __init__(
         self,
@@ -100,15 +103,18 @@ class Profiles:
         return Size(0, SizeSource.UNKNOWN)
 
     def could_be(self, config: Ref, digest: str, memory: int) -> bool:
-        """Whether a measurement can be right. One below what the log allows misses the weights."""
+        """Whether a measurement is plausible: at least the weights that the log reported."""
         facts = self._history.facts.get((config, digest), NO_FACTS)
         return memory >= max(facts.backed_up_mebibytes, 1) * MIB
 
     def held_by(self, launcher: Launcher) -> int:
-        """Returns the memory of the launcher's instances. Unknown contents count as one."""
+        """Returns the memory of the launcher's instances.
+
+        Unknown contents count as one instance.
+        """
         config, inventory = launcher.config_ref, self._inventory
         if (revision := self._revisions.get(config)) and not revision.options.is_steered:
-            # It keeps no inventory, so a restart would change any other answer.
+            # An unsteered launcher keeps no inventory, so only its request survives a restart.
             return dict(launcher.requests).get(MEMORY, 0)
         if launcher.models is Models.SOME and launcher.uid not in inventory.contents:
             return self.size(config, "").amount

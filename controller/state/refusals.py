@@ -1,4 +1,4 @@
-"""The API server's refusals of a create: their wording, and when two of them are the same."""
+"""Parses the API server's refusals of a create, and tells when two of them are the same."""
 
 import re
 from contextlib import suppress
@@ -65,7 +65,7 @@ def _amounts(listed: str) -> dict[str, int]:
 def source_of(message: str) -> str:
     """Returns the webhook or admission policy that refused, or else the whole message.
 
-    Their text is their own, and may hold a request ID. So each counts as one refusal.
+    A webhook's text may contain a request ID, so all refusals from one source count as one.
     """
     if message.startswith(TIMED_OUT):
         return TIMED_OUT

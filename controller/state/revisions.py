@@ -43,7 +43,7 @@ class Revision(Struct, frozen=True):
 
     @property
     def malformed(self) -> str:
-        """Why nothing may be created or deleted, if that is so."""
+        """Why the template is invalid, if it is. Its launchers are then not created or deleted."""
         invalid = self.dry_run.verdict is DryRunResult.INVALID
         return self.error or (self.dry_run.message if invalid else "")
 
@@ -81,7 +81,7 @@ def revise(config: Config, previous: Revision | None, options: Options) -> Revis
 
 
 def keep_alive(revision: Revision | None, options: Options) -> float:
-    """Returns how long a config's surplus launchers stay if they hold models."""
+    """Returns how long a config's surplus launchers stay if they have sleepers."""
     own = revision.options.keep_alive if revision else None
     return options.demand_grace if own is None else own
 

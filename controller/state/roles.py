@@ -15,7 +15,7 @@ class Role(IntEnum):
     """Idle, and the binder would take it."""
     OLD = auto()
     STAGED = auto()
-    """Finished ones too, which are kept to show why staging halted."""
+    """Made from the next template. Includes finished ones, which show why staging halted."""
     FINISHED = auto()
     ENDING = auto()
     """Terminating, or finished while it is bound."""

@@ -1,4 +1,4 @@
-"""The history in its stored form. A new leader and the commands restore it into a Cluster."""
+"""Saves the history, and restores it into a Cluster for a new leader or a command."""
 
 import gzip
 import zlib
@@ -164,9 +164,10 @@ def capture(cluster: Cluster, now: float) -> Saved:
 
 
 def restore(cluster: Cluster, saved: Saved, namespace: str, now: float) -> None:
-    """Adds what was saved for one namespace, or with "" for all. Its lists must be whole.
+    """Restores the history of one namespace, or with "" of all. The lists must be complete.
 
-    No time is trusted: each is cut to what a leader with our settings could have written by now.
+    Saved times are not trusted: each is capped at what a leader with our settings could have
+    written by now.
     """
     history, types = cluster.history, cluster.types
     for name, formers in saved.nodes.items():
@@ -320,7 +321,7 @@ def _is_too_large(text: bytes) -> bool:
 
 
 def _drop_some(saved: Saved) -> None:
-    """Drops what is cheapest to lose from the largest part, so no tenant pushes out another's."""
+    """Drops the least valuable entries of the largest part, so no tenant displaces another."""
     sizes = {name: len(msgspec.json.encode(each)) for name, each in saved.configs.items()}
     by_node = saved.nodes, saved.were_ready, saved.suspect_budgets, saved.other_pods_v1
     of_nodes = len(msgspec.json.encode((*by_node, saved.node_faults_v1)))
@@ -329,7 +330,7 @@ def _drop_some(saved: Saved) -> None:
     for field in _CHEAPEST_FIRST:
         held = sum(len(msgspec.json.encode(getattr(each, field))) for each in entries)
         is_worth_it = field in ("backoffs", "refusals") or sizes.get(largest, 0) >= of_nodes
-        # A field that is only a small part of the excess is not worth its loss.
+        # Keep a field that is only a small part of the size.
         if is_worth_it and held * len(_CHEAPEST_FIRST) * 2 > sizes.get(largest, 0):
             for entry in entries:
                 setattr(entry, field, copy(getattr(empty, field)))

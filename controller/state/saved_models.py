@@ -36,11 +36,14 @@ class SavedModels(Struct, omit_defaults=True, kw_only=True):
     preload_failures: dict[str, dict[str, PreloadFailure]] = {}  # by model, then by template
     preloading: _Preloading | None = None
     strays: dict[str, _Stray] = {}
-    """By the launcher's UID. We only read these."""
+    """By the launcher's UID. Only earlier releases write these."""
 
 
 def capture_models(cluster: Cluster, configs: Mapping[Ref, SavedModels]) -> None:
-    """Fills in each config's entry. `configs` makes an entry that it lacks."""
+    """Fills in each config's entry.
+
+    `configs` must create missing entries, as a defaultdict does.
+    """
     history, models = cluster.history, cluster.inventory.server_configs
 
     def preloading(config: Ref) -> _Preloading:
@@ -108,9 +111,9 @@ def _restore_preloading(cluster: Cluster, config: Ref, saved: _Preloading, now: 
 
 
 def _migrate(cluster: Cluster, config: Ref, entry: SavedModels) -> None:
-    """Takes each model's GPUs from its last requester, where a history has no facts.
+    """Fills in each model's GPU count from its last requester, for a history with no facts.
 
-    A count below what the options ask for must be from before an edit of the model.
+    A count below what the model's options ask for is from before an edit, and is ignored.
     """
     for name, usage in entry.usage.items():
         model = cluster.inventory.server_configs.get(Ref(config.namespace, name))
@@ -120,7 +123,7 @@ def _migrate(cluster: Cluster, config: Ref, entry: SavedModels) -> None:
 
 
 def _merged(saved: Usage, own: Usage | None, now: float) -> Usage:
-    """Cuts the saved times to the past. A standby has counted too, but perhaps for less long."""
+    """Merges saved usage with what this replica counted as a standby. Caps times at `now`."""
     times = ("last_start", "failed_at", "died_at")
     usage = structs.replace(
         saved,

@@ -1,4 +1,4 @@
-"""Works out from a launcher's signature which of the instances that we know it still holds."""
+"""Works out from a launcher's signature which of its known instances it still has."""
 
 import hashlib
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ def match_signature(ids: tuple[str, ...], signature: str) -> dict[str, str] | No
 
 
 def _guesses(ids: tuple[str, ...]) -> Iterator[dict[str, str]]:
-    """The likeliest come first: little changes between one signature and the next."""
+    """Yields the sets of instances to try, those that differ least from the last one first."""
 
     def without(removed: int, among: tuple[str, ...]) -> Iterator[dict[str, str]]:
         for gone in combinations(among, removed):

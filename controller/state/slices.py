@@ -25,7 +25,7 @@ class Slices:
         self._node_of: dict[str, str] = {}  # by NVIDIA's pool
 
     def claimed(self, node: str, *, by_preloaders: bool = False) -> set[str]:
-        """Returns the UUIDs of the GPUs that other Pods have claimed, or else preloaders."""
+        """Returns the UUIDs of the GPUs claimed by other Pods, or with the flag by preloaders."""
         return {
             uuid
             for each in self._whole.get(node, ())
@@ -35,7 +35,7 @@ class Slices:
         }
 
     def apply_claim(self, old: DeviceClaim | None, new: DeviceClaim | None) -> set[str]:
-        """Returns the nodes whose free GPUs may have changed."""
+        """Indexes a ResourceClaim. Returns the nodes whose free GPUs may have changed."""
         pools = set()
         for claim, step in ((old, -1), (new, +1)):
             for uid in claim.holders if claim else ():
@@ -56,7 +56,8 @@ class Slices:
         return min((x.gpu_memory for x in self._whole.get(node, ()) if x.gpu_memory), default=0)
 
     def with_gpus(self, node: Node) -> Node:
-        """Returns the node with these GPUs in its `gpu` class. They may be in allocatable too."""
+        """Returns the node with its slices' GPUs in the `gpu` class, unless allocatable has them.
+        """
         slices = self._whole.get(node.name, ())
         amount = UNIT * len({(each.pool, gpu) for each in slices for gpu in each.gpus})
         if amount <= node.allocatable.get(_GPUS, 0):
@@ -64,7 +65,7 @@ class Slices:
         return structs.replace(node, allocatable={**node.allocatable, _GPUS: amount})
 
     def apply(self, old: ResourceSlice | None, new: ResourceSlice | None) -> set[str]:
-        """Returns the nodes whose GPUs changed."""
+        """Indexes a ResourceSlice. Returns the nodes whose GPUs changed."""
         if old:
             put(self._all, old.node, tuple(s for s in self._all[old.node] if s != old) or None)
         if new:

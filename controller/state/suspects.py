@@ -16,7 +16,7 @@ def config_missing(config: str) -> str:
 
 
 def suspicions(types: NodeTypes, policy: Ref) -> dict[str, str]:
-    """Returns each config that the policy has a count for and yet asks nothing of, with why."""
+    """Returns the configs for which the policy has a count that has no effect, each with why."""
     rule = types.rules.get(policy)
     if rule is None:
         return {}
@@ -93,7 +93,7 @@ class PolicyGraces:
             if not (launchers and node and may_name(old, key.config_ref)):
                 continue
             if old.rule is None:
-                # While it was invalid, it held them all.
+                # While the policy was invalid, it kept all the key's launchers.
                 yield key, len(launchers)
             elif (units := old.rule.units(node)) is not None:
                 spare = self._occupancy.demand(key).requesters + old.rule.spare
@@ -101,6 +101,6 @@ class PolicyGraces:
 
 
 def may_name(policy: Policy, config: Ref) -> bool:
-    """A policy whose list of configs cannot be read may name any in its namespace."""
+    """Whether the policy names the config. With an unreadable list, it may name any."""
     named = policy.configs is None or config[1] in policy.configs
     return named and policy.meta.namespace == config[0]

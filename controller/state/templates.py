@@ -1,4 +1,4 @@
-"""The LauncherConfigs, their revisions, and which of them holds another's next template."""
+"""Tracks the LauncherConfigs, their revisions, and which one has another's next template."""
 
 from msgspec import structs
 
@@ -39,7 +39,7 @@ class Templates:
         return Ref(config[0], target) if target else config
 
     def apply(self, old: Config | None, new: Config | None, now: float) -> set[Ref]:
-        """Returns the configs whose keys must be planned again."""
+        """Indexes a change of a config. Returns the configs whose keys must be planned again."""
         ref = either(old, new).meta.ref
         put(self.configs, ref, new)
         if old and new and _inputs(old) == _inputs(new):
@@ -78,7 +78,7 @@ class Templates:
             # An error in the next config changes nothing.
             in_error = holder and holder.options.is_next and holder.malformed
             formers = self._history.former_templates.get(live, ())
-            # Launchers of a template that was live before are old ones again, and a way back.
+            # Launchers of a template that was live before count as old again, to allow a rollback.
             if not in_error and any(each.template_hash == digest for each in formers):
                 continue
             if staged.until is None and not in_error:

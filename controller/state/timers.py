@@ -1,4 +1,4 @@
-"""One moment for each of many items."""
+"""Keeps one timer for each of many items, in a heap."""
 
 import heapq
 from collections.abc import Hashable, Iterator
@@ -28,7 +28,7 @@ class Timers(Generic[T, V]):
         return iter(self._entries)
 
     def set(self, item: T, moment: float, value: V) -> None:
-        """Replaces the item's earlier moment."""
+        """Sets the item's timer, and replaces any earlier one."""
         earlier = self._entries.get(item)
         if earlier and (earlier[0], earlier[3]) == (moment, value):
             return
@@ -39,7 +39,7 @@ class Timers(Generic[T, V]):
     def cancel(self, item: T) -> None:
         if self._entries.pop(item, None) is None:
             return
-        # A moment may be a day away, and until then its entry would keep a departed item alive.
+        # Rebuild the heap at times, or outdated entries could keep deleted items alive for a day.
         if len(self._heap) > len(self._entries) * 1.25 + _OUTDATED_ENTRIES_ALLOWED:
             self._heap = list(self._entries.values())
             heapq.heapify(self._heap)
@@ -51,7 +51,7 @@ class Timers(Generic[T, V]):
         return self._heap[0][0] if self._heap else None
 
     def due(self, now: float) -> Iterator[tuple[T, V]]:
-        """Removes the items whose moment has come, as they are read."""
+        """Yields and removes the items whose timer is due."""
         while (first := self.first()) is not None and first <= now:
             _, _, item, value = heapq.heappop(self._heap)
             del self._entries[item]

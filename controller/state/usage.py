@@ -24,14 +24,14 @@ class Loss(StrEnum):
 
 class Usage(Struct, omit_defaults=True):
     starts: float = 0.0
-    """Each counts half for every half-life between it and the last one."""
+    """The number of starts, decayed by `HALF_LIFE` up to `last_start`."""
     last_start: float = 0.0
     placement: Placement | None = None
-    """Of its last requester."""
+    """How its last requester was scheduled."""
     loss: Loss | None = None
-    """The latest one."""
+    """How it last lost a sleeper."""
     failed_starts: int = 0
-    """Requesters that ended one after another, each bound and none served."""
+    """How many requesters in a row were bound, and ended without being served."""
     failed_at: float = 0.0
     unhashable: str = ""
     """A digest of the model for which the binder computed another instance ID than we do."""
@@ -39,21 +39,21 @@ class Usage(Struct, omit_defaults=True):
     """How many of its sleepers have died one after another, with no start between."""
     died_at: float = 0.0
     trimmed: bool = False
-    """Its latest deleted launcher was trimmed. It is no `Loss`, as a rollback must read those."""
+    """Whether its last deleted launcher was trimmed. Earlier releases cannot read a new `Loss`."""
 
     @property
     def last_loss(self) -> str | None:
         return "trimmed" if self.trimmed and self.loss is Loss.LAUNCHER_DELETED else self.loss
 
     def rate(self, now: float) -> float:
-        """Returns its starts an hour."""
+        """Returns the model's starts per hour."""
         return self._decayed(now) * math.log(2) / HALF_LIFE * 3600
 
     def note_start(self, now: float) -> None:
         self.starts, self.last_start = self._decayed(now) + 1, now
 
     def note_failed_start(self, scheduled_at: float, now: float) -> None:
-        """Replicas that were waiting together count once, as after a scale-down."""
+        """Counts a failed start. Replicas that waited together count once, as in a scale-down."""
         if now > self.failed_at + _LOOP_SECONDS:
             self.failed_starts = 0
         # The API's times are in whole seconds.
