@@ -33,7 +33,9 @@ class Hold(NamedTuple):
 
 
 _STANDS_IN = Hold(ReasonCode.ROLLOUT, "old launchers stay until their replacements are Ready")
-_TWIN = Hold(ReasonCode.ROLLOUT, "a bound launcher of an old template keeps its replacement")
+_TWIN = Hold(
+    ReasonCode.ROLLOUT, "an extra launcher stays to replace a bound one of an old template"
+)
 _REFUSED = Hold(ReasonCode.REFUSED, "")
 
 

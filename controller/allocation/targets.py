@@ -15,12 +15,12 @@ from controller.model.pods import Launcher
 from controller.model.quantity import format_memory, parse_quantity
 
 _UNPROVEN = (
-    "no launcher makes room for one that lacks it, unless a requester waits, as we may not list "
+    "idle launchers are deleted to make room only when a requester waits, as we may not list "
     "the node's Pods; grant `list` on Pods with a ClusterRole, as the chart's rbac.nodePods does"
 )
 _GUESSING = (
-    "launchers give way one at a time and perhaps in vain, as we may not list the node's Pods; "
-    "grant `list` on Pods with a ClusterRole, as the chart's rbac.nodePods does"
+    "idle launchers are deleted one at a time, which may not make room, as we may not list the "
+    "node's Pods; grant `list` on Pods with a ClusterRole, as the chart's rbac.nodePods does"
 )
 
 

@@ -83,7 +83,8 @@ def prepare(inspector: Inspector, live: Ref, *, force: bool = False) -> Promotio
     state, source = gate_state(inspector, live), cluster.templates.next_of(live)
     if source is None:
         hint = f"create a LauncherConfig with the annotation {names.NEXT_FOR}: {live[1]}"
-        raise Failure(f"{title} has no one next config: {'; '.join([*state.problems, hint])}")
+        problems = "; ".join([*state.problems, hint])
+        raise Failure(f"{title} needs exactly one next config: {problems}")
     if error := cluster.revisions[source].error:
         raise Failure(f"{inspector.title(*source)} cannot be promoted: {error}")
     warnings = []

@@ -21,7 +21,7 @@ CONNECTION = (
     Flag(
         "namespace",
         flags.NAMESPACES,
-        "Namespaces to serve. Else the Pod's own, or the context's.",
+        "Namespaces to serve. By default the Pod's, or the context's.",
         short="-n",
     ),
     Flag("all-namespaces", flags.SWITCH, "Serve every namespace.", False, short="-A"),
@@ -37,7 +37,7 @@ TEMPLATES = (
     Flag(
         "fma-version",
         flags.choice(AUTO, *VERSIONS),
-        "Whose hashes to use until FMA's binder shows its own. For FMA v0.7, give v0.6.",
+        "The FMA version to assume until its binder creates a launcher. For v0.7, give v0.6.",
         Options.fma_version,
     ),
 )
@@ -51,13 +51,13 @@ DECISIONS = (
     Flag(
         "stuck-scheduling-threshold",
         duration(0),
-        "When an unscheduled launcher is stuck.",
+        "How long a launcher may be unscheduled before it counts as stuck.",
         Options.stuck_scheduling_threshold,
     ),
     Flag(
         "stuck-starting-threshold",
         duration(0),
-        "When a scheduled, unready launcher is stuck.",
+        "How long a scheduled launcher may be unready before it counts as stuck.",
         Options.stuck_starting_threshold,
     ),
     Flag("replace-stuck", flags.SWITCH, "Replace stuck launchers, besides reporting them.", False),
@@ -68,17 +68,23 @@ DECISIONS = (
         Options.max_keys,
     ),
     Flag("drain-labels", flags.LABELS, "More node labels that act as the drain annotation.", ()),
-    Flag("idle-memory-budget", flags.MEMORY, "The most that idle launchers reserve on one node."),
+    Flag(
+        "idle-memory-budget",
+        flags.MEMORY,
+        "The most memory that idle launchers may take on a node.",
+    ),
     Flag(
         "reclaim-across-namespaces",
         flags.SWITCH,
-        "Idle launchers give way to other namespaces' requesters too.",
+        "Delete idle launchers to make room for other namespaces' requesters too.",
         False,
     ),
 )
 HISTORY = (
     Flag("lease-name", flags.NAME, "The controller's Lease, if several releases run."),
-    Flag("lease-namespace", flags.NAMESPACE, "Where its history is. Else it is searched for."),
+    Flag(
+        "lease-namespace", flags.NAMESPACE, "The Lease's namespace. By default it is searched for."
+    ),
 )
 INSPECTING = (
     *CONNECTION,

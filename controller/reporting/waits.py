@@ -24,7 +24,7 @@ _ADVICE = {
     ReasonCode.NODE_CLOSED: _OPEN_THE_NODE,
     ReasonCode.REFUSED: "Raise the quota, or satisfy the admission rule.",
     ReasonCode.NO_POD_GROUPS: "Install KAI, or take the config out of its gang.",
-    ReasonCode.STUCK: f"Mend the cause, or delete the stuck launcher. {_LOOK_AT_THE_POD}",
+    ReasonCode.STUCK: f"Fix the cause, or delete the stuck launcher. {_LOOK_AT_THE_POD}",
     ReasonCode.BACKOFF: "The config's LauncherFinished Events say why its launchers fail.",
     ReasonCode.UNSCHEDULED: "Make room on the node, or remove what holds the launcher back.",
     ReasonCode.STARTING: f"Wait for the launcher. If it stays unready, {_LOOK_AT_THE_POD}",

@@ -43,7 +43,7 @@ class NodeFault(Struct, frozen=True):
 
     @property
     def text(self) -> str:
-        effect = "its sleepers draw no requester and are no spares"
+        effect = "no requester is steered to its sleepers, and they do not count as spares"
         if self.is_avoided:
             effect = "requesters are steered away from it for now"
         return f"the node failed a requester ({self.cause}), so {effect}"

@@ -46,8 +46,7 @@ class DesiredSpares(NamedTuple):
 
     @property
     def too_large(self) -> str:
-        """Why the model's smallest possible size exceeds the launchers' memory limit, if it does.
-        """
+        """Why the model's smallest possible size exceeds the launchers' memory limit, if it does."""
         size = self.profile.size
         if self.template is None or size.least <= (limit := memory_limit(self.template)):
             return ""
@@ -128,5 +127,5 @@ def _obstacle(cluster: Cluster, model: ServerConfig, placement: Placement) -> st
     if usage and usage.unhashable == model.digest:
         return "FMA's binder computes another instance ID than we do, and would wake no preload"
     if placement.shares_gpus:
-        return "its requesters share GPUs, so a preloader could not hold one alone"
+        return "its requesters share GPUs, and a preloader needs a whole one"
     return ""

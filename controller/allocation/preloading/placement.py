@@ -84,7 +84,7 @@ def _why_not_here(desired: DesiredSpares, state: NodeState) -> Blocked | None:
     if not (node.allocatable.get(NVIDIA_GPU) or gpus.uuids):
         return Blocked("the node has no NVIDIA GPU", Until.NEVER)
     if not node.has_whole_gpus or state.shares_gpus:
-        return Blocked("the GPUs there are shared, so a preloader could not hold one", Until.NEVER)
+        return Blocked("the GPUs there are shared, and a preloader needs a whole one", Until.NEVER)
     if desired.profile.gpus > gpus.count:
         return Blocked(f"it takes {desired.profile.gpus} GPUs, and the node has fewer", Until.NEVER)
     settings = state.gpu_settings.get(desired.model.namespace)
@@ -97,7 +97,7 @@ def _why_not_here(desired: DesiredSpares, state: NodeState) -> Blocked | None:
     if gpus.starting:
         return Blocked("a requester is starting there", Until.SOON)
     if any(instance.wake_failed for _, instance in instances_of(state, desired.id)):
-        return Blocked("a wake of it has failed there")
+        return Blocked("its sleeper there failed to wake")
     return None
 
 

@@ -23,7 +23,7 @@ from controller.state.roles import Role
 
 EMPTY_LAUNCHERS = 2
 _PERCENT_FOR_LAUNCHERS = {"cpu": 75, PODS: 75, MEMORY: 90}
-_NO_GROWTH = "no policy that selects the node lets the pool grow, as a total does not"
+_NO_GROWTH = "the pool grows only on a node that a policy without a total selects"
 
 
 class PoolId(NamedTuple):

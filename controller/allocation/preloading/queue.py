@@ -115,7 +115,7 @@ class LoadQueue:
         found: Load | Blocked | None = next(waiting, None) or self.blocked.get(desired.id)
         found = found or self.search.best(desired, 0, running, now, most_nodes).found
         if isinstance(found, Blocked) and found.limit and (failure := self.search.failure(desired)):
-            text = f"; it may make no room, as its last load failed: {failure.message}"
+            text = f"; no sleeper is trimmed for it, as its last load failed: {failure.message}"
             return found._replace(reason=found.reason + text)
         if isinstance(found, Blocked):
             return found
@@ -207,8 +207,7 @@ class LoadQueue:
         return search
 
     def _retry(self, desired: DesiredSpares, why: Blocked, nodes_read: int, now: float) -> None:
-        """Schedules a blocked model's retry: when its backoff ends, or after a pause and a change.
-        """
+        """Schedules a blocked model's retry: when its backoff ends, or after a pause and a change."""
         pause = _RETRY_SECONDS[why.until] + nodes_read * _RETRY_SECONDS_PER_NODE
         if why.limit and not desired.declared:
             pause = max(pause, _RETRY_SECONDS_OF_AUTO)

@@ -169,7 +169,7 @@ def _print(report: Json) -> None:
         print_line(f"{counted(patched, 'idle launcher')} would get another FMA version's hashes.")
     if report["createAnyway"] or report["deleteAnyway"]:
         print_line(
-            f"Not counted, as they come without this change too: {report['createAnyway']} to "
+            f"Not counted, as they are due without this change: {report['createAnyway']} to "
             f"create, {report['deleteAnyway']} to delete."
         )
     print_warnings(report["warnings"])

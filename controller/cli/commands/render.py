@@ -33,7 +33,9 @@ from controller.state.revisions import revise
 @recursive_option
 @click.option("--node", required=True, metavar="NAME", help="The node that the Pods are for.")
 @click.option("-o", "--output", type=click.Choice(["yaml", "json"]), default="yaml")
-@click.option("-n", "--namespace", default="default", help="For configs that name none.")
+@click.option(
+    "-n", "--namespace", default="default", help="The namespace of configs that name none."
+)
 @click.option("--as-stored", is_flag=True, help="First fill in the API server's defaults.")
 def render(
     files: tuple[str, ...],

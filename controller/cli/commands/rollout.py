@@ -34,7 +34,9 @@ def rollout() -> None:
 @with_flags(INSPECTING)
 @rollout.command(cls=CommandWithArguments, params=[_TIMEOUT.option(from_environment=False)])
 @click.argument("config")
-@click.option("--wait", is_flag=True, help="Exit 0 once it is complete, and 1 on a timeout.")
+@click.option(
+    "--wait", is_flag=True, help="Exit 0 once the rollout is complete, and 1 on a timeout."
+)
 @output_option
 def status(config: str, wait: bool, timeout: float, output: str, **values: Any) -> None:
     """Show a staging or rollout by kind of hardware. Exit 1 if it is halted.
@@ -56,7 +58,7 @@ def status(config: str, wait: bool, timeout: float, output: str, **values: Any) 
 @with_flags(INSPECTING)
 @rollout.command(cls=CommandWithArguments)
 @click.argument("config")
-@click.option("--force", is_flag=True, help="Even if the staging is incomplete or halted.")
+@click.option("--force", is_flag=True, help="Promote even if the staging is incomplete or halted.")
 @click.option("--dry-run", is_flag=True, help="Show the edit, and have the API server check it.")
 def promote(config: str, force: bool, dry_run: bool, **values: Any) -> None:
     """Copy the next config's template to the live one. This is the only command that writes.

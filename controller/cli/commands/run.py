@@ -18,25 +18,25 @@ TIMING = (
     Flag(
         "node-grace",
         duration(0),
-        "How long Ready launchers outlast a change of their node.",
+        "How long Ready launchers stay after their node stops matching a policy.",
         Options.node_grace,
     ),
     Flag(
         "demand-grace",
         duration(0),
-        "How long launchers with models outlast a fall in demand.",
+        "How long launchers with sleepers stay after their requesters leave.",
         Options.demand_grace,
     ),
     Flag(
         "policy-grace",
         duration(0),
-        "How long Ready launchers outlast their last policy, or staged ones their config.",
+        "How long Ready launchers stay once their policy is gone, and staged ones their config.",
         Options.policy_grace,
     ),
     Flag(
         "suspect-grace",
         duration(0),
-        "How long they outlast an edit that makes their policy suspect.",
+        "How long Ready launchers stay after a policy edit that looks like a typo.",
         Options.suspect_grace,
     ),
     Flag(
@@ -48,19 +48,19 @@ TIMING = (
     Flag(
         "replace-backoff",
         _MOMENT,
-        "The delay before a second replacement; it then doubles.",
+        "The delay before replacing a launcher that failed again. It doubles each time.",
         Options.replace_backoff,
     ),
     Flag(
         "replace-backoff-max",
         _MOMENT,
-        "The longest delay before a replacement.",
+        "The longest delay before replacing a failed launcher.",
         Options.replace_backoff_max,
     ),
     Flag(
         "replace-backoff-reset",
         _MOMENT,
-        "How long a launcher is Ready before that delay resets.",
+        "How long a launcher must be Ready to reset the replacement delay.",
         Options.replace_backoff_reset,
     ),
     Flag(
@@ -72,23 +72,41 @@ TIMING = (
     Flag(
         "expectation-timeout",
         _MOMENT,
-        "When to ask about a write that the watch has not shown.",
+        "How long to wait for the watch to show our write before reading the Pod.",
         Options.expectation_timeout,
     ),
 )
 FEATURES = (
-    Flag("steer-devices", flags.SWITCH, "Keep the selectors of annotated DeviceClasses.", False),
     Flag(
-        "preloader-image", flags.TEXT, "This program's image. Without it, nothing is preloaded.", ""
+        "steer-devices",
+        flags.SWITCH,
+        "Point annotated DeviceClasses at the GPUs of a model's sleepers.",
+        False,
+    ),
+    Flag(
+        "preloader-image",
+        flags.TEXT,
+        "The image of preloader Pods, which is this program's. Without it, nothing is preloaded.",
+        "",
     ),
     Flag(
         "preloader-priority-class",
         flags.NAME,
-        "One below the requesters', that never preempts.",
+        "The PriorityClass of preloaders. It should be below the requesters', and never preempt.",
         "",
     ),
-    Flag("preloader-pull-secrets", flags.NAMES, "For that image, in each served namespace.", ()),
-    Flag("controller-owner", flags.SWITCH, "Mark launchers' owner as their controller.", True),
+    Flag(
+        "preloader-pull-secrets",
+        flags.NAMES,
+        "Pull secrets for the preloader image, which each served namespace must have.",
+        (),
+    ),
+    Flag(
+        "controller-owner",
+        flags.SWITCH,
+        "Set `controller: true` in launchers' owner reference.",
+        True,
+    ),
     Flag("bound-launcher-budget", flags.SWITCH, "Keep drains from evicting bound launchers.", True),
 )
 TRAFFIC = (
@@ -107,7 +125,7 @@ TRAFFIC = (
     Flag(
         "watch-timeout",
         duration(1),
-        "A watch's life; a silent one is replaced in 1.25 times this.",
+        "How long each watch runs. A silent one is replaced after 1.25 times this.",
         Settings.watch_timeout,
     ),
     Flag(
@@ -120,7 +138,7 @@ LEADERSHIP = (
     Flag(
         "lease-namespace",
         flags.NAMESPACE,
-        "Else the Pod's own, the first served, or the context's.",
+        "The Lease's namespace. By default the Pod's, the first served, or the context's.",
     ),
     Flag(
         "lease-duration",
@@ -136,7 +154,12 @@ LEADERSHIP = (
     ),
 )
 OBSERVING = (
-    Flag("metrics-host", flags.TEXT, "The address of the metrics port. Else all interfaces.", ""),
+    Flag(
+        "metrics-host",
+        flags.TEXT,
+        "The address to serve metrics on. By default all interfaces.",
+        "",
+    ),
     Flag(
         "metrics-port",
         whole(0, 65535, 8002),

@@ -73,33 +73,71 @@ _FLEET = Kind(
 _TIMES = Times()
 _LOAD = (
     Flag(
-        "load", choice(*LOADS), "Without a trace: a built-in one, over the files' models.", "zipf"
+        "load",
+        choice(*LOADS),
+        "The built-in load to run on the files' models, without --trace.",
+        "zipf",
     ),
-    Flag("starts", whole(1, MOST_STARTS, 3000), "Its length.", 1000),
-    Flag("starts-per-hour", whole(1, 10**6, 125), "Its rate.", 125),
-    Flag("duration", duration(0), "How long each of its requesters serves.", 180.0),
+    Flag("starts", whole(1, MOST_STARTS, 3000), "How many starts the built-in load has.", 1000),
+    Flag("starts-per-hour", whole(1, 10**6, 125), "The rate of the built-in load.", 125),
+    Flag("duration", duration(0), "How long each requester of the built-in load serves.", 180.0),
 )
 _TRACE = (
-    Flag("trace-columns", _COLUMNS, "Its columns or labels, if their names are unusual."),
-    Flag("idle-timeout", duration(0), "Its rows are requests, and a model this long idle stops."),
+    Flag("trace-columns", _COLUMNS, "The trace's columns or labels, if their names are unusual."),
+    Flag(
+        "idle-timeout",
+        duration(0),
+        "Read the trace's rows as requests, and stop a model that is idle this long.",
+    ),
 )
 _FLAGS = (
-    Flag("nodes", _FLEET, "The fleet, all of which every policy selects. Else the files' Nodes."),
-    Flag("node-memory", Kind("QUANTITY", SIZE.parse, SIZE.expected, "1Ti"), "Else 256Gi a GPU."),
-    Flag("gpu-order", choice("random", "dra"), "Else dra if the files use it, or random."),
+    Flag(
+        "nodes",
+        _FLEET,
+        "The fleet to simulate, in place of the files' Nodes. Every policy selects all of it.",
+    ),
+    Flag(
+        "node-memory",
+        Kind("QUANTITY", SIZE.parse, SIZE.expected, "1Ti"),
+        "The memory of each node. By default 256Gi for each GPU.",
+    ),
+    Flag(
+        "gpu-order",
+        choice("random", "dra"),
+        "How a requester gets its GPU. By default dra if the files use it, or else random.",
+    ),
     Flag("trace", flags.TEXT, "A CSV of starts, replica counts, or the controller's log.", ""),
     *_TRACE,
     *_LOAD,
     Flag(
-        "target-hot", Kind("N%", _share, "a percentage", "95%"), "Print the YAML that reaches it."
+        "target-hot",
+        Kind("N%", _share, "a percentage", "95%"),
+        "Find settings that make this share of starts hot, and print their YAML.",
     ),
-    Flag("boot-time", duration(0), "Of a launcher.", _TIMES.boot),
-    Flag("load-time", duration(0), "Of a model that has none of its own.", _TIMES.load),
-    Flag("wake-time", duration(0), "Of a model that has none of its own.", _TIMES.wake),
-    Flag("label-lag", duration(0), "Until the scheduler sees a label of ours.", _TIMES.label_lag),
+    Flag("boot-time", duration(0), "How long a launcher takes to boot.", _TIMES.boot),
+    Flag(
+        "load-time",
+        duration(0),
+        "How long a model takes to load, unless it has its own time.",
+        _TIMES.load,
+    ),
+    Flag(
+        "wake-time",
+        duration(0),
+        "How long a model takes to wake, unless it has its own time.",
+        _TIMES.wake,
+    ),
+    Flag(
+        "label-lag",
+        duration(0),
+        "How long the scheduler takes to see a steering label.",
+        _TIMES.label_lag,
+    ),
     Flag("rollout-at", duration(0), "Give every config a new image, this long into the load."),
-    Flag("rollout", choice("direct", "staged"), "How it gets it.", "staged"),
-    Flag("seed", whole(0, 2**32, 2), "The same one gives the same answer.", 1),
+    Flag(
+        "rollout", choice("direct", "staged"), "How --rollout-at rolls out the new image.", "staged"
+    ),
+    Flag("seed", whole(0, 2**32, 2), "The random seed. The same seed gives the same result.", 1),
     *(
         each
         for each in (*TEMPLATES, *DECISIONS)

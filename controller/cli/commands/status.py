@@ -81,7 +81,7 @@ def _print(report: Json) -> None:
         print_line(f"Error: {error}", "red")
     print_warnings(report["warnings"])
     if suspect := [name(row, "policy") for row in report["suspect"]]:
-        print_line(f"Suspect policies, which have a count and ask for nothing: {some(suspect)}")
+        print_line(f"Suspect policies, which have a count but yield no launcher: {some(suspect)}")
     for version in sorted({row["version"] for row in report["fmaVersions"]}):
         namespaces = [x["namespace"] for x in report["fmaVersions"] if x["version"] == version]
         print_line(f"Launchers in {some(namespaces)} get the hashes of FMA {version}.")

@@ -24,10 +24,21 @@ from controller.model.fields import Json, show
 from controller.model.names import Ref
 
 _FLAGS = (
-    Flag("namespace", flags.NAMESPACE, "With --dra, of workloads that name none.", "", short="-n"),
-    Flag("kai-scheduler-name", flags.NAME, "--dra refuses its workloads.", DEFAULT_SCHEDULER),
+    Flag(
+        "namespace",
+        flags.NAMESPACE,
+        "With --dra, the namespace of workloads that name none.",
+        "",
+        short="-n",
+    ),
+    Flag(
+        "kai-scheduler-name",
+        flags.NAME,
+        "KAI's scheduler name. --dra refuses its workloads.",
+        DEFAULT_SCHEDULER,
+    ),
     Flag("gpus", whole(1, 32, 2), "With ISC and --dra, the GPUs of one requester."),
-    Flag("container", flags.NAME, "With ISC and --dra, the one that gets them."),
+    Flag("container", flags.NAME, "With ISC and --dra, the container that gets the GPUs."),
 )
 
 

@@ -159,7 +159,7 @@ def _is_ours(origin: str, kind: str, item: Json) -> bool:
     if kind in KINDS and version != API_VERSION:
         if in_group or "/" not in as_text(version, "apiVersion"):
             raise invalid("apiVersion", version, f'is not "{API_VERSION}"')
-        warn(f"{origin}: passing over a {kind} whose apiVersion is {version}, not {API_VERSION}")
+        warn(f"{origin}: skipping a {kind} whose apiVersion is {version}, not {API_VERSION}")
     return in_group
 
 

@@ -147,7 +147,7 @@ class DisruptionBudgets:
         if other and (config := self._cluster.configs.get(launcher.key.config_ref)):
             text = (
                 f"PodDisruptionBudget {own.name} would let a drain evict bound launchers, and so "
-                f"get round {other.name}, which protects their requesters. Ours stays on them, and "
+                f"bypass {other.name}, which protects their requesters. Ours stays on them, and "
                 f"a drain fails on their two budgets. Delete {own.name}."
             )
             self._context.events.append(EventRecord(config, "BudgetsOverlap", text, once_per=text))

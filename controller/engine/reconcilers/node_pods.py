@@ -22,8 +22,8 @@ _SECONDS_AFTER_A_DENIAL = 600.0
 # The history is saved again only when other workloads' memory crosses a multiple of this.
 _MEMORY_STEP = 16 * GIB
 _DENIED = (
-    "we may not list the nodes' Pods, so the GPUs and memory that other workloads hold are taken "
-    "to be free; grant `list` on Pods with a ClusterRole, as the chart's rbac.nodePods does"
+    "we may not list the nodes' Pods, so the GPUs and memory that other workloads use are counted "
+    "as free; grant `list` on Pods with a ClusterRole, as the chart's rbac.nodePods does"
 )
 
 

@@ -43,7 +43,10 @@ _POOL_GAUGES = {
     "preloading": ("launchers_preloading", "Launchers being loaded, or starting for preloading."),
     "blocked": ("launchers_blocked", "Wanted launchers that a cordon or taint keeps off a node."),
     "held_back": ("launchers_held_back", "Launchers that the idle memory budget holds back."),
-    "over_budget": ("nodes_over_budget", "Nodes whose idle memory budget is exceeded or blind."),
+    "over_budget": (
+        "nodes_over_budget",
+        "Nodes that exceed their idle memory budget, or whose launchers request no memory.",
+    ),
     "demand": ("demand", "Requesters that are on a node and have not ended."),
     "waiting": ("requesters_waiting", "Requesters that no launcher is bound to."),
     "sleepers": ("sleepers", "Sleeping models that we know of."),
@@ -70,12 +73,14 @@ class Families:
             "fma_populator_selector_evaluations", "Selectors evaluated.", value=types.evaluations
         )
         yield CounterMetricFamily(
-            "fma_populator_log_lines_dropped", "Log lines that nothing read.", value=dropped_lines()
+            "fma_populator_log_lines_dropped",
+            "Log lines dropped because the output was blocked.",
+            value=dropped_lines(),
         )
         errors = CounterMetricFamily(
             "fma_populator_internal_errors", "Errors in our own code.", labels=["stage"]
         )
-        halted = _gauge("halts", "Pieces of work that such an error has halted.", ["stage"])
+        halted = _gauge("halts", "Pieces of work that an internal error has halted.", ["stage"])
         for stage in Stage:
             errors.add_metric([stage.value], fleet.halts.errors[stage])
             halted.add_metric([stage.value], sum(each.stage is stage for each in fleet.halts))
@@ -84,7 +89,9 @@ class Families:
     def watches(self, informers: Iterable[Informer[Any]], now: float) -> Iterator[Metric]:
         labels = self._labels("namespace", "resource")
         age = GaugeMetricFamily(
-            "fma_populator_watch_age_seconds", "Time since a watch showed life.", labels=labels
+            "fma_populator_watch_age_seconds",
+            "Time since a watch last got an event or a reply.",
+            labels=labels,
         )
         counters = {
             count: CounterMetricFamily(f"fma_populator_watch_{name}", text, labels=labels)
@@ -280,7 +287,7 @@ class Families:
         labels = self._labels("namespace", "lpp_name")
         invalid = _gauge("policy_invalid", "1 if a policy is invalid or refused.", labels)
         suspect = _gauge(
-            "policy_suspect", "1 if a policy has a count yet asks for nothing.", labels
+            "policy_suspect", "1 if a policy has a count but yields no launcher.", labels
         )
         lacking = _gauge(
             "total_unplaced", "Launchers of a total that no node has room for.", labels
