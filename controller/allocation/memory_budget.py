@@ -68,8 +68,10 @@ class _Share:
 
     def shrink(self) -> None:
         before = self.bytes
-        self.old -= not self.frozen and self.bytes_at(0, self.old) == before
-        self.current -= self.current > 0 and (self.bytes == before)
+        if not self.frozen and self.bytes_at(0, self.old) == before:
+            self.old -= 1
+        if self.current > 0 and self.bytes == before:
+            self.current -= 1
 
 
 def divide(account: NodeAccount, *, frozen: bool) -> Division:

@@ -7,6 +7,7 @@ from controller.model.names import Key
 from controller.model.population_policies import wanted_by
 from controller.state.cluster import Cluster
 from controller.state.graces import Grace, GraceKind
+from controller.state.revisions import keep_alive
 from controller.state.suspects import suspicions
 
 
@@ -27,11 +28,12 @@ def grace_surplus(
     going = (launcher for launcher, hold in (*kept.spare, *kept.old) if hold is None)
     if existing <= view.asked or not any(map(view.has_been_ready, going)):
         return
-    seconds = max(options.node_grace, options.suspect_grace * _may_be_a_typo(cluster, key))
-    keep_alive = view.config_options.keep_alive
+    seconds = options.node_grace
+    if _may_be_a_typo(cluster, key):
+        seconds = max(seconds, options.suspect_grace)
     for kind, lasts in (
         (GraceKind.NODE, seconds),
-        (GraceKind.DEMAND, options.demand_grace if keep_alive is None else keep_alive),
+        (GraceKind.DEMAND, keep_alive(view.state.revision, options)),
     ):
         if lasts:
             cluster.history.graces.add(key, Grace(kind, existing, now + lasts, takeover=True), now)

@@ -63,10 +63,15 @@ def _string(text: str, column: int, indent: int | None) -> str:
 
 
 def _literal(text: str, indent: int) -> str:
-    chomp = "-" if text[-1] not in _BREAKS else "+" * (len(text) == 1 or text[-2] in _BREAKS)
+    if text[-1] not in _BREAKS:
+        chomp, ending = "-", "\n"
+    elif len(text) == 1 or text[-2] in _BREAKS:
+        chomp, ending = "+", ""
+    else:
+        chomp, ending = "", ""
     body = re.sub(f"[^{_BREAKS}]+", lambda line: " " * indent + line[0], text)
-    ending = "\n" * (text[-1] not in _BREAKS)
-    return f"|{'2' * (text[0] in ' ' + _BREAKS)}{chomp}\n{body}{ending}"
+    indicator = "2" if text[0] in " " + _BREAKS else ""
+    return f"|{indicator}{chomp}\n{body}{ending}"
 
 
 def _folded(text: str, column: int, indent: int | None, *, quote: str) -> str:
@@ -76,7 +81,7 @@ def _folded(text: str, column: int, indent: int | None, *, quote: str) -> str:
         before, after = text[index - 1 : index] if index else "", text[index + 1 : index + 2]
         is_gap = character == " " and before not in ("", " ") and after
         if indent and is_gap and column > _WIDTH and (after != " " or quote == '"'):
-            piece = " " * indent + "\\" * (after == " ")
+            piece = " " * indent + ("\\" if after == " " else "")
             written.append("\n")
             column = 0
         elif quote == '"':

@@ -34,15 +34,18 @@ def count_up(
     ready = up_to_date = idle_memory = stranded = 0
     proven, shut_out = False, closed and _has_lost_toleration(builder)
     for launcher in builder.bound + builder.current:
-        ready += launcher.ready
-        up_to_date += (is_current := launcher.config_hash == builder.current_hash)
-        proven |= is_current and launcher.ready
+        if launcher.ready:
+            ready += 1
+        if launcher.config_hash == builder.current_hash:
+            up_to_date += 1
+            proven |= launcher.ready
     for launcher in snapshot.launchers:
         if launcher.scheduled_at is not None and launcher.idle:
             idle_memory += max(memory_of(launcher.requests), snapshot.held.get(launcher.uid, 0))
     cause, rank = None, len(_CAUSES)
     for reason in builder.reasons:
-        stranded += reason.code is ReasonCode.BOUND_LAUNCHER_FAILED
+        if reason.code is ReasonCode.BOUND_LAUNCHER_FAILED:
+            stranded += 1
         if ready < builder.wanted and _CAUSES.get(reason.code, rank) < rank:
             cause, rank = reason, _CAUSES[reason.code]
     blocked, refusal = builder.missing if closed else 0, builder.refusal

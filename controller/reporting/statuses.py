@@ -39,7 +39,9 @@ def status_of(assessment: Assessment, now: float) -> Json:
 
 def _listed(findings: list[Finding]) -> list[str] | None:
     texts = list(dict.fromkeys(each.text for each in findings))
-    return texts[:_MOST_MESSAGES] + ["and more"] * (len(texts) > _MOST_MESSAGES) or None
+    if len(texts) > _MOST_MESSAGES:
+        return [*texts[:_MOST_MESSAGES], "and more"]
+    return texts or None
 
 
 def _conditions(assessment: Assessment, now: float) -> list[Json]:

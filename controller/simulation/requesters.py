@@ -247,7 +247,8 @@ class Requesters:
         elif visit.wait is None and instance and instance.state == "awake":
             visit.wait = self._agenda.now - visit.arrival.time
             self.unserved -= 1
-            self.misses += visit.path is not Path.HOT
+            if visit.path is not Path.HOT:
+                self.misses += 1
             self._launchers.update(pod, serving=True)
             visit.pod = self._store.update(visit.pod, ready_since=self._agenda.now)
             self._agenda.after(visit.arrival.duration, partial(self.leave, visit))

@@ -69,7 +69,8 @@ class Graces:
         self.changes += 1
 
     def node_removed(self, name: str) -> None:
-        self.changes += self.former_nodes.pop(name, None) is not None
+        if self.former_nodes.pop(name, None) is not None:
+            self.changes += 1
 
     def demand_fell(self, key: Key, wanted: int, now: float, seconds: float) -> None:
         self.add(key, Grace(GraceKind.DEMAND, wanted, now + seconds), now)

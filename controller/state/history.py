@@ -131,8 +131,7 @@ class History:
         """By live config: a staged template, and the hardware on which it has loaded a model."""
         self.other_pods: dict[str, OtherPods] = {}  # by node
         self.foreign_hashes: dict[Ref, str] = {}
-        """By config: its template hash at the time that the binder created a launcher with another.
-        """
+        """By config: its template hash when the binder created a launcher with another hash."""
         self.fma_versions: dict[str, VersionChoice] = {}  # by namespace
         self.template_hashes: dict[Ref, tuple[Hashes, ...]] = {}
         """By live config: the hashes of each template that launchers may have, the newest first."""
@@ -197,7 +196,8 @@ class History:
             self.touch()
 
     def end_backoff(self, key: Key) -> None:
-        self._changes += self.backoffs.pop(key, None) is not None
+        if self.backoffs.pop(key, None) is not None:
+            self.touch()
 
     def refusal(self, scope: Scope, template_hash: str) -> Refusal | None:
         refusal = self.refusals.get(scope)
@@ -229,7 +229,8 @@ class History:
 
     def end_refusal(self, scope: Scope) -> None:
         """Forgets a refusal, as the create has succeeded or is no longer needed."""
-        self._changes += self.refusals.pop(scope, None) is not None
+        if self.refusals.pop(scope, None) is not None:
+            self.touch()
 
     def end_refusals_of(self, config: Ref) -> None:
         """Forgets all refusals of a config that was deleted or got another template."""
@@ -276,7 +277,8 @@ class History:
         self.touch()
 
     def end_place_failure(self, scope: Scope) -> None:
-        self._changes += self.place_failures.pop(scope, None) is not None
+        if self.place_failures.pop(scope, None) is not None:
+            self.touch()
 
     def suspect(self, key: Key, gpus: Iterable[str], now: float) -> None:
         """Makes loads prefer other GPUs for a while, as these may have caused a failure."""

@@ -168,7 +168,9 @@ class Inventory:
         for uids in sorted(only_here.values(), key=len):
             if keepers.isdisjoint(uids):
                 keepers.add(max(uids, key=lambda uid: (values[uid], uid)))
-        return {uid: value + LAST_COPY * (uid in keepers) for uid, value in values.items()} or None
+        for uid in keepers:
+            values[uid] += LAST_COPY
+        return values or None
 
     def set_leaving(self, uid: str, leaving: bool) -> None:
         """Marks a launcher as being deleted by us, so that it is no copy of its models."""
@@ -194,7 +196,8 @@ class Inventory:
                 put(self._utilizations, each.config_ref, utilizations or None)
                 key = each.namespace, each.config, each.digest
                 models = [x for x in self._models.get(key, ()) if x.name != each.name]
-                models += [each] * present
+                if present:
+                    models.append(each)
                 put(self._models, key, sorted(models, key=lambda x: x.name) or None)
 
     def remove(self, launcher: Launcher) -> bool:

@@ -68,6 +68,11 @@ class LauncherState(Struct, frozen=True, gc=False, eq=False):
         is_blank = self.is_known or self.pod.models is not Models.SOME
         return is_blank and not (self.instances or self.is_broken)
 
+    @property
+    def is_unused(self) -> bool:
+        """Whether the launcher is empty, and no load has taken it."""
+        return self.is_empty and self.role is not Role.LOADING
+
 
 class GpuSettings(Struct, frozen=True, gc=False):
     """What decides how many sleepers a GPU may have, for one namespace."""

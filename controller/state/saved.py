@@ -232,7 +232,9 @@ def _restore_config(cluster: Cluster, ref: Ref, entry: _Config, now: float) -> N
         GraceKind.SUSPECT: options.suspect_grace,
     }
     for grace, nodes in entry.graces:
-        seconds = max(longest[grace.cause], options.suspect_grace * grace.takeover)
+        seconds = longest[grace.cause]
+        if grace.takeover:
+            seconds = max(seconds, options.suspect_grace)
         bounded = structs.replace(grace, until=min(grace.until, now + seconds))
         for node in nodes if bounded.until > now else ():
             if cluster.occupancy.launchers(key(node)):

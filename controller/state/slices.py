@@ -56,7 +56,7 @@ class Slices:
         return min((x.gpu_memory for x in self._whole.get(node, ()) if x.gpu_memory), default=0)
 
     def with_gpus(self, node: Node) -> Node:
-        """Returns the node with its slices' GPUs in the `gpu` class, unless allocatable has them."""
+        """Returns the node with its slices' GPUs in the `gpu` class, if it lacks them."""
         slices = self._whole.get(node.name, ())
         amount = UNIT * len({(each.pool, gpu) for each in slices for gpu in each.gpus})
         if amount <= node.allocatable.get(_GPUS, 0):

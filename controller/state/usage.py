@@ -57,7 +57,8 @@ class Usage(Struct, omit_defaults=True):
         if now > self.failed_at + _LOOP_SECONDS:
             self.failed_starts = 0
         # The API's times are in whole seconds.
-        self.failed_starts += not self.failed_starts or scheduled_at >= self.failed_at - 1
+        if not self.failed_starts or scheduled_at >= self.failed_at - 1:
+            self.failed_starts += 1
         self.failed_at = now
 
     def note_death(self, asleep_since: float, now: float) -> None:

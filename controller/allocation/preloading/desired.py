@@ -46,7 +46,7 @@ class DesiredSpares(NamedTuple):
 
     @property
     def too_large(self) -> str:
-        """Why the model's smallest possible size exceeds the launchers' memory limit, if it does."""
+        """Why even the model's smallest size exceeds the launchers' memory limit, if it does."""
         size = self.profile.size
         if self.template is None or size.least <= (limit := memory_limit(self.template)):
             return ""

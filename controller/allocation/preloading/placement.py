@@ -169,7 +169,7 @@ def _empty_launchers(
 ) -> tuple[tuple[Launcher, ...], int] | Blocked:
     """Returns the launchers to load (none until enough are Ready), and how many must be empty."""
     count, own = len(choice.sets), launchers_of(on.state, pool)
-    empties = [each for each in own if each.is_empty and each.role is not Role.LOADING]
+    empties = [each for each in own if each.is_unused]
     if (most := max(on.pool.most_empty, len(empties))) < count:
         return Blocked(f"it needs {count} empty launchers there, and {on.pool.limit}")
     ready = [each.pod for each in empties if each.pod.ready_since is not None]

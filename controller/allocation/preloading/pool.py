@@ -18,7 +18,7 @@ from controller.state.cluster import Cluster, OptionalApi
 from controller.state.counting import index, put
 from controller.state.graces import GraceKind
 from controller.state.node_state import Generation, LauncherState, NodeState
-from controller.state.revisions import Revision
+from controller.state.revisions import Revision, keep_alive
 from controller.state.roles import Role
 
 EMPTY_LAUNCHERS = 2
@@ -119,7 +119,7 @@ class Pools:
         `earlier` are the node's pools whose demand is already known.
         """
         key, own = pool.key, launchers_of(state, pool)
-        empties = [each for each in own if each.is_empty and each.role is not Role.LOADING]
+        empties = [each for each in own if each.is_unused]
         wanted = max(min(EMPTY_LAUNCHERS, state.gpus.free), self.reserved.get(pool, 0))
         more, limit = room_for_launchers(state, key.namespace, revision.dry_run.requests)
         more -= promised.total() if earlier else 0
@@ -168,10 +168,10 @@ class Pools:
     def _keep_sleepers_for_a_while(self, key: Key, launchers: int, now: float) -> None:
         """Starts a grace for the key's sleepers, as a deleted model may soon be created again."""
         cluster = self._cluster
-        if (revision := cluster.revisions.get(key.config_ref)) and cluster.launchers(key):
-            own = revision.options.keep_alive
-            if seconds := cluster.options.demand_grace if own is None else own:
-                cluster.history.graces.demand_fell(key, launchers, now, seconds)
+        revision = cluster.revisions.get(key.config_ref)
+        seconds = keep_alive(revision, cluster.options)
+        if revision and seconds and cluster.launchers(key):
+            cluster.history.graces.demand_fell(key, launchers, now, seconds)
 
 
 def selected_until(cluster: Cluster, key: Key, now: float) -> float:

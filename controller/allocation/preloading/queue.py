@@ -207,7 +207,7 @@ class LoadQueue:
         return search
 
     def _retry(self, desired: DesiredSpares, why: Blocked, nodes_read: int, now: float) -> None:
-        """Schedules a blocked model's retry: when its backoff ends, or after a pause and a change."""
+        """Sets a blocked model's retry: when its backoff ends, or after a pause and a change."""
         pause = _RETRY_SECONDS[why.until] + nodes_read * _RETRY_SECONDS_PER_NODE
         if why.limit and not desired.declared:
             pause = max(pause, _RETRY_SECONDS_OF_AUTO)

@@ -104,7 +104,7 @@ def _over_budget(
     idle = [each for each in state.launchers if each.pod.idle and each.role is not Role.ENDING]
     own = [each for each in idle if each.pod.namespace == namespace]
     of_others = sum(map(capacity.idle_memory, idle)) - sum(map(capacity.idle_memory, own))
-    empties = [each for each in own if each.is_empty and each.role is not Role.LOADING]
+    empties = [each for each in own if each.is_unused]
     if on.may_trim and not desired.staged:
         worths = on.ranking().worths
         fixed = [x for x in own if x.role is Role.LOADING or is_declared(worths.get(x.pod.uid))]
@@ -127,7 +127,7 @@ def budget_holds(state: NodeState, namespace: str, empty_launchers: int) -> bool
         return True
     idle = [each for each in state.launchers if each.pod.idle and each.role is not Role.ENDING]
     own = [each for each in idle if each.pod.namespace == namespace]
-    others = (x for x in idle if not (x in own and x.is_empty and x.role is not Role.LOADING))
+    others = (x for x in idle if not (x in own and x.is_unused))
     request = max((memory_of(each.pod.requests) for each in own), default=0)
     needed = sum(map(capacity.idle_memory, others)) + empty_launchers * request
     return needed <= state.idle_memory_budget

@@ -176,7 +176,8 @@ class SpareIndex:
                 tier = Tier.DECLARED if model.preload.errors else Tier.OTHER
                 if desired and lacking > 0 and instance in usable and (is_free or is_one_spare):
                     tier = self._tier(desired)
-                    lacking -= is_free
+                    if is_free:
+                        lacking -= 1
                     if not (desired.declared or desired.staged or is_cover):
                         auto_memory += instance.size.amount
                 if spares.model in state.awaited and not spares.staged:

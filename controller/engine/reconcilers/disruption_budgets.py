@@ -88,13 +88,13 @@ class DisruptionBudgets:
                 self._context.log.append(LogLine(text))
             if not failure.uncertain:
                 self._set_refusal(namespace, failure.message)
-            return Retry(failure.message, _RETRY_SECONDS * failure.lacks_permission)
+            return Retry(failure.message, _RETRY_SECONDS if failure.lacks_permission else 0.0)
         existing = request.existing
         self._awaited[namespace] = existing.version if existing else 0, now + _RETRY_SECONDS
         if existing is None:
             creates, last = self._creates.get(namespace, (0, 0.0))
             is_recent = now < last + self._cluster.options.replace_backoff_reset
-            put(self._creates, namespace, (creates * is_recent + 1, now))
+            put(self._creates, namespace, (creates + 1 if is_recent else 1, now))
         return None
 
     def _ours(self, namespace: str) -> DisruptionBudget | None:

@@ -31,10 +31,12 @@ class Slots:
             return False
         own = prompt = retries = 0
         for scope, slot in self.taken.items():
-            prompt += now < slot.since + _PROMPT_SECONDS
+            if now < slot.since + _PROMPT_SECONDS:
+                prompt += 1
             if scope.namespace == namespace:
                 own += 1
-                retries += slot.priority is Priority.RETRY
+                if slot.priority is Priority.RETRY:
+                    retries += 1
         if priority is Priority.RETRY and retries >= _quarter(self._limit):
             return False
         # An eighth of the slots is kept for requesters and repairs.
