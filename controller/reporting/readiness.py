@@ -129,7 +129,10 @@ def _config(
     warnings += fit_findings(cluster, ref, models)
     warnings += islice(_halts_of(cluster, ref), _MOST_HALTS)
     if refusal := cluster.history.budget_refusals.get(ref.namespace):
-        text = f"a drain may evict bound launchers, as we cannot write their budget: {refusal}"
+        text = (
+            "a drain may evict bound launchers, as their disruption budget cannot be written: "
+            f"{refusal}"
+        )
         warnings.append(Finding("BudgetRefused", text))
     if total.held_back:
         warnings.append(Finding("MemoryBudget", "the idle memory budget holds back launchers"))

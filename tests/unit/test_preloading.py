@@ -261,7 +261,7 @@ def test_under_a_total_preloading_adds_no_launcher():
     fleet.set_model("a", preload=5)
     fleet.after(1200)
     assert (len(fleet.launchers), fleet.available("a"), fleet.deleted) == (3, 3, [])
-    assert "a total does not" in fleet.why("a")
+    assert "a policy without a total" in fleet.why("a")
 
 
 @pytest.mark.parametrize(("resource", "amount"), [("cpu", 8), ("pods", 6)])
