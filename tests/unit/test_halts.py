@@ -4,7 +4,7 @@ import pytest
 
 from controller.allocation import sleeper_room
 from controller.allocation.allocator import Allocator
-from controller.allocation.preloading import queue, spares
+from controller.allocation.preloading import search, spares
 from controller.allocation.shares import Shares
 from controller.engine.reconcilers import launchers, preloaders, statuses
 from controller.engine.reconcilers.device_classes import DeviceClasses
@@ -210,7 +210,7 @@ def test_a_node_that_cannot_be_allocated_keeps_its_sleepers_through_a_failover(s
     ("owner", "name", "when"),
     [
         (spares, "desired_spares", lambda _, model, __: model.name == "a"),
-        (queue, "place", lambda desired, *_: desired.model.name == "a"),
+        (search, "place", lambda desired, *_: desired.model.name == "a"),
         (preloaders, "manifests_of", lambda _, model, __: model.name == "a"),
     ],
 )
