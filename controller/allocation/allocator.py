@@ -25,7 +25,7 @@ from controller.state.node_state import budget_of
 from controller.state.timers import Timers
 
 # Each is some milliseconds of work.
-_NODES_PER_STEP = 50
+_NODES_PER_STEP, _LAUNCHERS_PER_STEP = 50, 200
 _UNITS_PER_STEP = 100
 
 
@@ -105,8 +105,7 @@ class Allocator:
                 self.touch_nodes(self.shares.refresh(synced))
         moved: set[Key] = set()
         if self._balancing is None:
-            for node in list(islice(reversed(self._dirty), _NODES_PER_STEP)):
-                moved |= self.refresh(node, now)
+            moved = self._refresh_some(now)
         if self._balancing or not (self._dirty or self._is_balanced):
             with self._containing_totals(now):
                 self._balance(now)
@@ -130,6 +129,17 @@ class Allocator:
             halt = Halt(Stage.ALLOCATE, f"node {name}", Key("", name, ""))
             self._cluster.halts.note(halt, error, now)
             return set()
+
+    def _refresh_some(self, now: float) -> set[Key]:
+        """Refreshes a slice of the dirty nodes. Where models sleep, each launcher adds work."""
+        moved, launchers = set[Key](), 0
+        for node in list(islice(reversed(self._dirty), _NODES_PER_STEP)):
+            moved |= self.refresh(node, now)
+            if state := self.sleepers.index.states.get(node):
+                launchers += len(state.launchers)
+            if launchers >= _LAUNCHERS_PER_STEP:
+                break
+        return moved
 
     def _balance(self, now: float) -> None:
         """Does a slice of the spreading of totals."""

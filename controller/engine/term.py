@@ -34,7 +34,7 @@ from controller.state.counting import either
 from controller.state.halts import Halt, Stage
 
 # A few milliseconds of work, after which replies and watch events get their turn.
-_PLANS_PER_STEP = 100
+_PLANS_PER_STEP, _LAUNCHERS_PER_STEP = 100, 200
 _SEARCHES_PER_STEP = 4
 _FAILURES_BEFORE_A_WARNING = 3
 
@@ -173,10 +173,7 @@ class Term:
         if self._is_placing:
             return []
         # 3. Dirty scopes are planned, and those that need a write are queued.
-        for _ in range(_PLANS_PER_STEP):
-            if (dirty := scheduler.next_dirty()) is None:
-                break
-            self._plan(*dirty, now)
+        self._plan_some(now)
         # 4. What sums up many keys is brought up to date.
         self.assessed |= self.planned and bool(self.taken_up)
         if self.planned:
@@ -290,6 +287,16 @@ class Term:
             )
             self.context.events += self.starts.events
             self.starts.trace, self.starts.events = [], []
+
+    def _plan_some(self, now: float) -> None:
+        """Plans a slice of the dirty scopes. A key's plan costs in proportion to its launchers."""
+        launchers = 0
+        for _ in range(_PLANS_PER_STEP):
+            if launchers >= _LAUNCHERS_PER_STEP or not (dirty := self.scheduler.next_dirty()):
+                break
+            self._plan(*dirty, now)
+            if isinstance(scope := dirty[0], Key):
+                launchers += len(self._cluster.occupancy.launchers(scope))
 
     def _plan(self, scope: Scope, cause: Priority, now: float) -> None:
         if scope.namespace and not self.synced(scope.namespace):

@@ -183,6 +183,17 @@ def test_a_step_does_a_bounded_slice_of_a_large_fleet():
     assert longest_step(3000) < 1.5 * longest_step(1000)
 
 
+def test_a_step_takes_no_longer_where_nodes_have_many_sleepers():
+    def longest_step(nodes, sleepers):
+        fleet, calls = SleepingFleet(nodes, 40, sleepers), []
+        fleet.engine.apply(Lead({}), NOW)
+        while not fleet.engine.term.planned:
+            calls.append(fleet.engine_calls_for(lambda: fleet.engine.step(NOW, 0)))
+        return max(calls)
+
+    assert longest_step(20, sleepers=38) < 1.5 * longest_step(50, sleepers=6)
+
+
 def test_an_unbind_and_a_loads_end_cost_the_same_in_a_fleet_ten_times_as_large():
     def calls(nodes):
         fleet = SleepingFleet(nodes, models=12)
