@@ -188,7 +188,8 @@ def _first_of(wanted: DrainLabels, labels: Mapping[str, str]) -> str:
     return ""
 
 
-@lru_cache(maxsize=1024)
+# Each machine may have a slightly different memory, so a large cache fills with departed nodes.
+@lru_cache(maxsize=128)
 def _amounts(
     allocatable: tuple[tuple[str, str | int], ...], accelerators: Accelerators
 ) -> Mapping[str, int]:

@@ -64,7 +64,7 @@ def _as_written(value: str | int | float) -> str:
     return text.strip()
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=512)
 def _parse(text: str) -> Quantity:
     match = _SYNTAX.fullmatch(text)
     if match is None:
