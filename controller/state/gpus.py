@@ -35,7 +35,7 @@ class OnGpus(Protocol):
     def last_used(self) -> int: ...
 
 
-class NodeGpus(Struct, frozen=True):
+class NodeGpus(Struct, frozen=True, gc=False):
     """A node's GPUs. A preloader's GPUs count as free, as it is stopped for a requester."""
 
     assignment: GpuAssignment

@@ -28,7 +28,7 @@ _Copy = tuple[str, str]
 """A template's hash, which is of one config, and a model's digest."""
 
 
-class Contents(Struct, frozen=True):
+class Contents(Struct, frozen=True, gc=False):
     key: Key
     known: tuple[Instance, ...]
     """Every instance that may be in the launcher, least recently used first."""

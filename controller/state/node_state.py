@@ -86,7 +86,7 @@ class GpuSettings(Struct, frozen=True, gc=False):
     """How many requesters one GPU may be given to at once."""
 
 
-class NodeState(Struct, frozen=True):
+class NodeState(Struct, frozen=True, gc=False):
     node: Node
     launchers: tuple[LauncherState, ...]
     """The launchers of every namespace, with our unconfirmed writes applied."""

@@ -91,10 +91,10 @@ class NodeTypes:
         node_type = self._type_of.get(node)
         return node_type.selected_by if node_type else {}
 
-    def configs_asked_of(self, node: str) -> set[Ref]:
+    def configs_asked_of(self, node: str) -> set[tuple[str, str]]:
         selections = self.selections_of(node).items()
         return {
-            Ref(policy[0], config)
+            (policy.namespace, config)
             for policy, desired in selections
             if policy not in self.refused
             for config in self.existing_among(policy[0], desired)

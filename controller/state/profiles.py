@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from controller.launcher.template import memory_limit
 from controller.model.configs import Config
 from controller.model.names import Ref
@@ -35,7 +37,7 @@ class SizeSource(StrEnum):
     UNKNOWN = "unknown"
 
 
-class Size(NamedTuple):
+class Size(Struct, frozen=True, gc=False):
     """The host memory of one instance, awake or asleep, in billionths of a byte."""
 
     amount: int

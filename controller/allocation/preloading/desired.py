@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from controller.allocation.fit import closed_because, is_being_emptied
 from controller.launcher.preloader_pod import placement_like
 from controller.launcher.template import Template, memory_limit
@@ -17,7 +19,7 @@ from controller.state.profiles import ModelProfile
 from controller.state.suspects import config_missing
 
 
-class SpareId(NamedTuple):
+class SpareId(Struct, frozen=True, order=True, gc=False):
     """Identifies a model's spares: those of its config's live template, or of the staged one."""
 
     model: Ref

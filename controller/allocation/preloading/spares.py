@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from msgspec import Struct, structs
+
 from controller.allocation.capacity import NO_WORTH, Tier, Worth
 from controller.allocation.fit import is_being_emptied
 from controller.allocation.preloading.desired import DesiredSpares, SpareId, desired_spares
@@ -19,7 +21,7 @@ from controller.state.timers import Timers
 Held = tuple[LauncherState, InstanceState]
 
 
-class Tally(NamedTuple):
+class Tally(Struct, frozen=True, gc=False):
     """Counts one model's spares and sleepers, on one node or in the whole fleet."""
 
     available: int = 0
@@ -33,7 +35,8 @@ class Tally(NamedTuple):
     """How many nodes with a device plugin have the model on most of their GPUs."""
 
     def plus(self, other: "Tally", sign: int = 1) -> "Tally":
-        return Tally(*(a + sign * b for a, b in zip(self, other, strict=True)))
+        pairs = zip(structs.astuple(self), structs.astuple(other), strict=True)
+        return Tally(*(a + sign * b for a, b in pairs))
 
 
 NO_TALLY = Tally()
