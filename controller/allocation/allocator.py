@@ -135,8 +135,7 @@ class Allocator:
         moved, launchers = set[Key](), 0
         for node in list(islice(reversed(self._dirty), _NODES_PER_STEP)):
             moved |= self.refresh(node, now)
-            if state := self.sleepers.index.states.get(node):
-                launchers += len(state.launchers)
+            launchers += self.sleepers.launchers_on(node)
             if launchers >= _LAUNCHERS_PER_STEP:
                 break
         return moved

@@ -80,6 +80,11 @@ class SleeperRoom:
             nodes.update(self._staging_nodes())
         return nodes
 
+    def launchers_on(self, node: str) -> int:
+        """Counts the launchers that a refresh of the node reads: none unless it has a snapshot."""
+        state = self.index.states.get(node)
+        return len(state.launchers) if state else 0
+
     def room(self, node: str) -> NodeRoom:
         return self._rooms.get(node, NO_ROOM)
 

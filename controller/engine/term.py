@@ -289,14 +289,14 @@ class Term:
             self.starts.trace, self.starts.events = [], []
 
     def _plan_some(self, now: float) -> None:
-        """Plans a slice of the dirty scopes. A key's plan costs in proportion to its launchers."""
+        """Plans a slice of the dirty scopes. A key's plan may first refresh its whole node."""
         launchers = 0
         for _ in range(_PLANS_PER_STEP):
             if launchers >= _LAUNCHERS_PER_STEP or not (dirty := self.scheduler.next_dirty()):
                 break
             self._plan(*dirty, now)
             if isinstance(scope := dirty[0], Key):
-                launchers += len(self._cluster.occupancy.launchers(scope))
+                launchers += self.context.allocator.sleepers.launchers_on(scope.node)
 
     def _plan(self, scope: Scope, cause: Priority, now: float) -> None:
         if scope.namespace and not self.synced(scope.namespace):

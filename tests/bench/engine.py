@@ -167,6 +167,8 @@ def main():
     arguments = parser.parse_args()
     if min(arguments.nodes) < SAMPLES or arguments.rounds < 1:
         parser.error(f"give at least {SAMPLES} nodes and one round")
+    if "learnt" in arguments.parts and min(arguments.nodes) < learnt.FEWEST_NODES:
+        parser.error(f"the part `learnt` needs {learnt.FEWEST_NODES} nodes, to hold every model")
     sizes = sorted(set(arguments.nodes))
     for part, rows, of_size in (("learnt", learnt.ROWS, learnt.measure), ("pool", ROWS, measure)):
         if part in arguments.parts:

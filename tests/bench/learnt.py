@@ -13,9 +13,10 @@ from controller.state import saved
 from tests.unit.sleeping_fleet import SleepingFleet
 
 MODELS, UNBINDS, LOADS = 1000, 20, 5
+FEWEST_NODES = 200
 ROWS = (
     ("Take over, and list and measure all", "start", "s"),
-    ("Memory for it, beyond the records", "memory", "MiB"),
+    ("Memory for it, beyond a standby's", "memory", "MiB"),
     ("One unbind", "unbind", "ms"),
     ("One load's end", "load", "ms"),
     ("Saving the history", "save", "ms"),
