@@ -1,4 +1,4 @@
-"""Keeps the decisions across keys up to date, a slice at a time, and finds the keys they move."""
+"""Updates the decisions that span keys, a slice at a time, and finds the keys they affect."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ from controller.state.cluster import Cluster
 from controller.state.counting import put
 from controller.state.halts import Halt, Stage
 from controller.state.node_state import budget_of
-from controller.state.timers import Timers
+from controller.state.timers import Timers, earliest
 
 # Each is some milliseconds of work.
 _NODES_PER_STEP, _LAUNCHERS_PER_STEP = 50, 200
@@ -51,7 +51,7 @@ class Allocator:
     @property
     def wake_at(self) -> float | None:
         moments = self._timers.first(), self.sleepers.index.windows.first()
-        return min((at for at in moments if at is not None), default=None)
+        return earliest(moments)
 
     @property
     def has_work(self) -> bool:
@@ -60,7 +60,7 @@ class Allocator:
 
     @property
     def is_placing(self) -> bool:
-        """Whether shares may yet move. No key may be planned from those half way."""
+        """Whether the shares of a total may still move. No key may be planned until they settle."""
         return bool(self.shares.totals) and self.has_work
 
     def touch_nodes(self, nodes: Iterable[str]) -> None:
@@ -68,7 +68,7 @@ class Allocator:
         self._dirty.update(dict.fromkeys(sorted(nodes), True))
 
     def touch_policies(self) -> None:
-        """For a change of any policy, config or dry run."""
+        """Notes that a policy, a config or a dry run has changed."""
         self._policies_changed = True
         self.sleepers.index.touch(self._cluster.inventory.server_configs)
 
@@ -141,7 +141,7 @@ class Allocator:
         return moved
 
     def _balance(self, now: float) -> None:
-        """Does a slice of the spreading of totals."""
+        """Does one slice of the work of spreading the totals over the nodes."""
         if self._balancing is None:
             self._is_balanced = self.shares.is_balanced()
             self._balancing = None if self._is_balanced else self.shares.balance(now)
@@ -150,7 +150,7 @@ class Allocator:
 
     @contextmanager
     def _containing_totals(self, now: float) -> Iterator[None]:
-        """After an error any share may be half moved, so it halts each config that has a total."""
+        """Catches an error and halts each config that has a total, as its shares may be wrong."""
         try:
             yield
         except Exception as error:
@@ -213,7 +213,7 @@ class Allocator:
                 targets[key] = structs.replace(target, warnings=warnings)
 
     def _divide(self, account: NodeAccount, now: float) -> tuple[Division | None, float | None]:
-        """Also returns until when the budget is suspect, if it is."""
+        """Divides the node's idle memory budget. Also returns until when the budget is suspect."""
         if account.budget is None:
             return None, None
         history, node = self._cluster.history, account.node

@@ -40,6 +40,7 @@ from controller.planning.events import EventRecord
 from controller.state.cluster import Cluster
 from controller.state.counting import either
 from controller.state.options import Options
+from controller.state.timers import earliest
 
 
 class Step(NamedTuple):
@@ -114,7 +115,7 @@ class Engine:
     def next_wake(self) -> float | None:
         """Returns when `step` is due, if nothing is applied or recorded before."""
         moments = (self.term.next_wake(), self.cluster.windows.first()) if self.term else ()
-        return min((at for at in moments if at is not None), default=None)
+        return earliest(moments)
 
     def _apply_change(self, old: Record | None, new: Record | None, now: float) -> None:
         cluster, term = self.cluster, self.term

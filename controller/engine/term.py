@@ -1,4 +1,4 @@
-"""One spell as leader: what each change makes dirty, and the cycle that a step runs."""
+"""The leader's loop: marks what each change affects, and runs the cycle of one step."""
 
 import math
 from collections import Counter
@@ -32,13 +32,14 @@ from controller.state import saved
 from controller.state.cluster import Cluster
 from controller.state.counting import either
 from controller.state.halts import Halt, Stage
+from controller.state.timers import earliest
 
 # A few milliseconds of work, after which replies and watch events get their turn.
 _PLANS_PER_STEP, _LAUNCHERS_PER_STEP = 100, 200
 _SEARCHES_PER_STEP = 4
 _FAILURES_BEFORE_A_WARNING = 3
 
-# The parts of a step. Each contains the errors of single objects itself, so these are last resorts.
+# The halts for an error in a whole part of a step. Errors in single objects are caught earlier.
 _ALLOCATION = Halt(Stage.ALLOCATE, "the decisions across nodes")
 _STAGINGS = Halt(Stage.PRELOAD, "the spares of stagings")
 _NODE_PODS = Halt(Stage.RECONCILE, "the lists of nodes' Pods")
@@ -72,7 +73,7 @@ class Term:
         self.taken_up: set[str] = set()
         """The served namespaces whose history has been restored."""
         self.assessed = False
-        """Whether every key has been planned once, so that the counts are whole."""
+        """Whether every key has been planned once, so that the counts are complete."""
         self.keys_dirtied = 0
         self.results: Counter[bool] = Counter()
         """The writes for keys, by whether they succeeded."""
@@ -100,12 +101,12 @@ class Term:
         return not (self.scheduler.dirty or has_work)
 
     def synced(self, namespace: str) -> bool:
-        """Nothing is decided from a list that is partial, failed or half swapped in."""
+        """Whether the namespace's lists are complete and its history restored."""
         served = self._cluster.served_as(namespace)
         return served in self._cluster.listed and served in self.taken_up
 
     def history(self, now: float) -> saved.Saved:
-        """Returns what to save. A namespace that is not taken up yet keeps what was loaded."""
+        """Returns the history to save. A namespace that is not served yet keeps what was loaded."""
         history = saved.capture(self._cluster, now)
         for namespace, loaded in self._histories.items():
             if namespace in loaded.configs:
@@ -142,7 +143,7 @@ class Term:
             self.device_classes.changed(record.name)
 
     def lists_changed(self, keys: set[Key], now: float) -> None:
-        """Takes up the namespaces whose lists have become whole, and resumes those that paused."""
+        """Starts to serve the namespaces whose lists are now complete, and resumes paused ones."""
         cluster = self._cluster
         for served in sorted(cluster.listed - self.taken_up):
             for namespace in [each for each in self._histories if served in ("", each)]:
@@ -174,7 +175,7 @@ class Term:
             return []
         # 3. Dirty scopes are planned, and those that need a write are queued.
         self._plan_some(now)
-        # 4. What sums up many keys is brought up to date.
+        # 4. The summaries of many keys are brought up to date.
         self.assessed |= self.planned and bool(self.taken_up)
         if self.planned:
             self._attempt(_STAGINGS, self._sum_up_stagings, now)
@@ -208,7 +209,8 @@ class Term:
             return
         if failure and failure.by_admission and failure.retry_after:
             scheduler.slots[lane].pause(scope.namespace, now, failure.retry_after)
-        self.results[retry is None] += lane is Lane.LAUNCHERS
+        if lane is Lane.LAUNCHERS:
+            self.results[retry is None] += 1
         if retry:
             self._retry(outcome, retry)
             scheduler.mark(scope, outcome.write.priority)
@@ -229,10 +231,10 @@ class Term:
             wakes[_LOADS] = None if self._node_pods.is_surveying else self.preloaders.wake_at()
         moments = [self.scheduler.next_wake(), halts.wake_at]
         moments += (at for work, at in wakes.items() if not halts.is_paused(work))
-        return min((at for at in moments if at is not None), default=None)
+        return earliest(moments)
 
     def log_halts(self) -> None:
-        """Logs the errors that have halted something new, and has the statuses show them."""
+        """Logs each new error that halted some work, and marks the statuses that must show it."""
         halts = self._cluster.halts
         for halt, error in halts.unlogged.items():
             self.context.log.append(LogLine(f"cannot handle {halt.what}", fault=error))
@@ -244,7 +246,7 @@ class Term:
         return self.context.allocator.is_placing and not self._cluster.halts.is_paused(_ALLOCATION)
 
     def _attempt(self, halt: Halt, work: Callable[[float], object], now: float) -> None:
-        """Does a part of the step. After an error that part rests, or the loop would spin."""
+        """Runs one part of the step. After an error that part pauses, or the loop would spin."""
         try:
             if not self._cluster.halts.is_paused(halt):
                 work(now)
@@ -252,7 +254,7 @@ class Term:
             self._cluster.halts.note(halt, error, now)
 
     def _follow_halts(self, now: float) -> None:
-        """Has halted work done again. It waits for the plans, so that no halt ends untried."""
+        """Retries the halted work that is due. Waits until all is planned, so none is skipped."""
         cluster, allocator = self._cluster, self.context.allocator
         if not (cluster.halts.by_place and self.planned and (due := cluster.halts.due(now))):
             return
@@ -268,7 +270,7 @@ class Term:
         self.launchers.templates_changed(keys)
 
     def _sum_up_stagings(self, now: float) -> None:
-        """Notes which stagings still lack spares, if anything has changed that they depend on."""
+        """Updates which stagings still lack spares, if anything that they depend on has changed."""
         context, sleepers = self.context, self.context.allocator.sleepers
         configs = self._cluster.history.staged.keys() & sleepers.index.by_config.keys()
         seen = sleepers.index.changes, sleepers.queue.verdicts

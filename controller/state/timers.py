@@ -1,7 +1,7 @@
 """Keeps one timer for each of many items, in a heap."""
 
 import heapq
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import count
 from typing import Generic, TypeVar
 
@@ -9,6 +9,11 @@ T = TypeVar("T", bound=Hashable)
 V = TypeVar("V")
 
 _OUTDATED_ENTRIES_ALLOWED = 64
+
+
+def earliest(moments: Iterable[float | None]) -> float | None:
+    """Returns the first of the moments that are not None."""
+    return min((at for at in moments if at is not None), default=None)
 
 
 class Timers(Generic[T, V]):

@@ -17,7 +17,7 @@ from controller.model.preloaders import Preloader
 from controller.state.cluster import Cluster
 from controller.state.counting import index
 from controller.state.halts import Halt, Stage
-from controller.state.timers import Timers
+from controller.state.timers import Timers, earliest
 
 _FEWEST_AT_ONCE, _MOST_AT_ONCE, _NODES_FOR_EACH = 4, 32, 16
 _NODES_PER_STEP = 64
@@ -73,7 +73,7 @@ class LoadQueue:
         moments += (each.until for each in self._waiting.values())
         if self._looked_at != self._index.changes:
             moments.append(self._paused_until)
-        return min((at for at in moments if at is not None), default=None)
+        return earliest(moments)
 
     def next_load(self, now: float) -> Load | None:
         """Returns a load to start now. A load whose launchers are not Ready waits in the queue."""

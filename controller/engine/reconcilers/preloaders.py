@@ -34,6 +34,7 @@ from controller.model.requesters import InactiveRequester, Requester
 from controller.model.server_configs import ServerConfig
 from controller.planning import loads
 from controller.state.halts import Halt, Stage
+from controller.state.timers import earliest
 
 # How long it may take to hide a load's launchers and then see its preloader in the watch.
 _CREATION_SECONDS = 30.0
@@ -60,7 +61,7 @@ class Preloaders:
 
     def wake_at(self) -> float | None:
         moments = None if self._queue.is_idle else self._queue.wake_at(), self._delays.wake_at
-        return min((at for at in moments if at is not None), default=None)
+        return earliest(moments)
 
     def changed(self, record: Record, now: float) -> None:
         if isinstance(record, Preloader):

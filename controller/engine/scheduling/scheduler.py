@@ -16,7 +16,7 @@ from controller.engine.scheduling.queue import PriorityQueue
 from controller.engine.scheduling.slots import Slot, Slots
 from controller.engine.scheduling.stats import QueueStats
 from controller.engine.writes import Lane, Priority, Scope, lane_of
-from controller.state.timers import Timers
+from controller.state.timers import Timers, earliest
 
 PLAN_QUEUE = "plan"
 
@@ -146,7 +146,7 @@ class Scheduler:
         moments = [self.timers.first(), self.retries.first()]
         if self.ready:
             moments += (at for each in self.slots.values() for at in each.changes_after(self.now))
-        return min((at for at in moments if at is not None), default=None)
+        return earliest(moments)
 
     def running_seconds(self, lane: Lane, now: float) -> list[float]:
         return [max(now - slot.since, 0.0) for slot in self.slots[lane].taken.values()]
