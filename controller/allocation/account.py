@@ -24,22 +24,26 @@ DesiredOf = Callable[[Key], tuple[DesiredCount, ...]]
 _UNTOUCHABLE = (ReasonCode.POLICY_INVALID, ReasonCode.OPTION_INVALID)
 
 
-class Claim:
+class KeyUsage:
     """What one key has and wants on its node. Each list has the most valuable launcher first."""
 
     def __init__(
-        self, view: KeyView, staging: Revision | None, held: Mapping[str, int], now: float
+        self,
+        view: KeyView,
+        staging: Revision | None,
+        instance_memory: Mapping[str, int],
+        now: float,
     ) -> None:
         """`instance_memory` is the memory of each launcher's instances, by UID."""
         state, revision = view.state, view.state.revision
         assert state.node
-        self.view, self.key, self._held = view, state.key, held
+        self.view, self.key, self._instance_memory = view, state.key, instance_memory
         self.requests: Requests = revision.dry_run.requests if revision else ()
         """The memory request of a new launcher."""
         self.size = memory_of(self.requests)
         kept = retention(view, now)
         has_template = bool(revision and not revision.malformed)
-        holds = [hold for _, hold in (*kept.spare, *kept.old) if hold]
+        holds = [hold for _, hold in (*kept.surplus, *kept.old) if hold]
         self.hold_ends = [hold.until for hold in holds if hold.until]
         self.untouchable = not has_template or any(x.reason in _UNTOUCHABLE for x in holds)
         """An invalid config, policy or option keeps all its launchers from being deleted."""
@@ -50,7 +54,7 @@ class Claim:
         )
         self.can_grow = has_template and bool(is_open)
 
-        current = [*kept.wanted, *(each for each, hold in kept.spare if hold or not has_template)]
+        current = [*kept.wanted, *(each for each, hold in kept.surplus if hold or not has_template)]
         waiting = view.in_demand - len(view.bound)
         self.needed, self.current = current[:waiting], current[waiting:]
         """The idle launchers that requesters wait for, and the other current ones that stay."""
@@ -69,7 +73,9 @@ class Claim:
 
     def memory(self, launchers: Iterable[Launcher]) -> int:
         """Sums idle launchers' memory: for each its request, or its instances' size if larger."""
-        return sum(max(memory_of(x.requests), self._held.get(x.uid, 0)) for x in launchers)
+        return sum(
+            max(memory_of(x.requests), self._instance_memory.get(x.uid, 0)) for x in launchers
+        )
 
     def reserved(self, most_idle: int | None) -> Counter[str]:
         """Returns the resources that the key's launchers will request once they all exist."""
@@ -90,7 +96,7 @@ class NodeAccount:
     ) -> None:
         """The launchers that `room` trims are left out."""
         self.node, self.budget = node, budget_of(cluster, node)
-        self.claims: dict[Key, Claim] = {}
+        self.usages: dict[Key, KeyUsage] = {}
         for key in sorted(cluster.keys_on(node.name)):
             desired, for_preloading = desired_of(key), room.demands.get(key, 0)
             is_occupied = cluster.launchers(key) or cluster.occupancy.demand(key).requesters
@@ -100,7 +106,7 @@ class NodeAccount:
                 values = state.values if room.values is None else room.values
                 view = KeyView(structs.replace(state, launchers=staying, values=values))
                 staging = cluster.templates.staging_of(key.config_ref)
-                self.claims[key] = Claim(view, staging, room.held, now)
+                self.usages[key] = KeyUsage(view, staging, room.instance_memory, now)
 
     def launchers(self) -> Iterator[Launcher]:
-        return (each for claim in self.claims.values() for each in claim.view.state.launchers)
+        return (each for usage in self.usages.values() for each in usage.view.state.launchers)

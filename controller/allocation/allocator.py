@@ -9,8 +9,8 @@ from msgspec import structs
 from controller.allocation.account import NodeAccount
 from controller.allocation.device_offers import DeviceOffers
 from controller.allocation.fit import memory_of
-from controller.allocation.giving_way import GivingWay, Guess, NodePods, make_room
 from controller.allocation.memory_budget import Division, divide
+from controller.allocation.preemption import Guess, NodePods, Preemption, preempt
 from controller.allocation.quota import QuotaVictims
 from controller.allocation.reasons import DeleteReason, ReasonCode
 from controller.allocation.shares import Shares
@@ -178,23 +178,23 @@ class Allocator:
             while account is None or shares.note_room(name, account, division):
                 account = NodeAccount(cluster, node, shares.desired, room, now)
                 division, suspect_until = self._divide(account, now)
-            giving_way = self._make_room(account, division, now) if contested else GivingWay()
+            preemption = self._preempt(account, division, now) if contested else Preemption()
             across = cluster.options.reclaim_across_namespaces
             targets = targets_of(
-                account, division, giving_way, suspect_until, across_namespaces=across
+                account, division, preemption, suspect_until, across_namespaces=across
             )
-            moments += (*giving_way.wake_at, suspect_until or 0.0)
-            moments += (at for claim in account.claims.values() for at in claim.hold_ends)
+            moments += (*preemption.wake_at, suspect_until or 0.0)
+            moments += (at for usage in account.usages.values() for at in usage.hold_ends)
         else:
-            giving_way = GivingWay()
+            preemption = Preemption()
             shares.note_room(name, None, None)
         with_trims(targets, room.trims)
         self._warn_of_faults(name, targets)
         if division is None:
             cluster.history.set_suspect_budget(name, None)
-        put(self.lists_wanted, name, giving_way.for_requester if giving_way.needs_list else None)
-        put(self._pods, name, self._pods.get(name) if giving_way.asks else None)
-        put(self._guesses, name, giving_way.guess)
+        put(self.lists_wanted, name, preemption.for_requester if preemption.needs_list else None)
+        put(self._pods, name, self._pods.get(name) if preemption.asks else None)
+        put(self._guesses, name, preemption.guess)
         if ahead := [at for at in moments if at > now]:
             self._timers.set(name, min(ahead), None)
         else:
@@ -217,7 +217,7 @@ class Allocator:
         if account.budget is None:
             return None, None
         history, node = self._cluster.history, account.node
-        idle = (x for claim in account.claims.values() for x in (*claim.current, *claim.old))
+        idle = (x for usage in account.usages.values() for x in (*usage.current, *usage.old))
         is_too_small = any(
             memory_of(x.requests) > account.budget for x in idle if x.scheduled_at is not None
         )
@@ -228,9 +228,9 @@ class Allocator:
         # An annotation that is invalid may have been meant to raise the budget.
         return divide(account, frozen=node.bad_memory_budget or until is not None), until
 
-    def _make_room(self, account: NodeAccount, division: Division | None, now: float) -> GivingWay:
+    def _preempt(self, account: NodeAccount, division: Division | None, now: float) -> Preemption:
         name = account.node.name
-        return make_room(
+        return preempt(
             account,
             division.displaced if division else [],
             self._pods.get(name),

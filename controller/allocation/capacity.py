@@ -39,15 +39,15 @@ class Tier(IntEnum):
     """A requester on the node may be about to wake it."""
 
 
-class Worth(NamedTuple):
+class Score(NamedTuple):
     tier: Tier = Tier.OTHER
     value: float = 0.0
     """The seconds of waiting that a launcher's sleepers save in an hour."""
 
 
-Worths = Mapping[str, Worth]
+Scores = Mapping[str, Score]
 """By the launcher's UID. A launcher that is absent has `NO_SCORE`."""
-NO_WORTH = Worth()
+NO_SCORE = Score()
 
 
 def sleepers_per_gpu(settings: GpuSettings) -> int:
@@ -145,7 +145,7 @@ def is_over_a_limit(state: NodeState) -> bool:
 
 
 def trim(
-    state: NodeState, launchers: Sequence[LauncherState], worths: Worths
+    state: NodeState, launchers: Sequence[LauncherState], scores: Scores
 ) -> dict[LauncherState, DeleteReason]:
     """Returns the idle launchers to delete, so that the rest of `launchers` fit the limits.
 
@@ -154,11 +154,11 @@ def trim(
     kept, victims = list(launchers), dict[LauncherState, DeleteReason]()
     for gpu in sorted(crowded_gpus(state, kept)):
         while gpu in crowded_gpus(state, kept) and (
-            victim := _gpu_victim(state, gpu, kept, worths)
+            victim := _gpu_victim(state, gpu, kept, scores)
         ):
             kept.remove(victim)
             victims[victim] = DeleteReason.GPU_FULL
-    while excess_memory(state, kept) and (victim := _memory_victim(state, kept, worths)):
+    while excess_memory(state, kept) and (victim := _memory_victim(state, kept, scores)):
         kept.remove(victim)
         victims[victim] = DeleteReason.NODE_FULL
 
@@ -166,7 +166,7 @@ def trim(
         return crowded_gpus(state, among), excess_memory(state, among)
 
     # A later victim may have made an earlier one needless.
-    for victim in sorted(victims, key=lambda x: worths.get(x.pod.uid, NO_WORTH), reverse=True):
+    for victim in sorted(victims, key=lambda x: scores.get(x.pod.uid, NO_SCORE), reverse=True):
         if excess([*kept, victim]) == excess(kept):
             kept.append(victim)
             del victims[victim]
@@ -184,25 +184,25 @@ def is_within_even_share(
 
 
 def _gpu_victim(
-    state: NodeState, gpu: str, launchers: list[LauncherState], worths: Worths
+    state: NodeState, gpu: str, launchers: list[LauncherState], scores: Scores
 ) -> LauncherState | None:
     shares = _shares_of_gpu(state, gpu, launchers)
     there = [x for x in launchers if gpu in sleepers_by_gpu([x])]
     candidates = [x for x in there if x.may_go and shares.get(x.pod.namespace, 0) > 1]
     return min(
         candidates,
-        key=lambda x: (-shares[x.pod.namespace], worths.get(x.pod.uid, NO_WORTH), _age(x)),
+        key=lambda x: (-shares[x.pod.namespace], scores.get(x.pod.uid, NO_SCORE), _age(x)),
         default=None,
     )
 
 
 def _memory_victim(
-    state: NodeState, launchers: list[LauncherState], worths: Worths
+    state: NodeState, launchers: list[LauncherState], scores: Scores
 ) -> LauncherState | None:
     shares = _shares_of_memory(state, launchers)
 
     def order(launcher: LauncherState) -> tuple[object, ...]:
-        tier, value = worths.get(launcher.pod.uid, NO_WORTH)
+        tier, value = scores.get(launcher.pod.uid, NO_SCORE)
         return -shares[launcher.pod.namespace], tier, value / launcher.memory, _age(launcher)
 
     candidates = (x for x in launchers if x.may_go and x.memory and shares[x.pod.namespace] > 1)

@@ -91,7 +91,7 @@ def lacked_on_node(scheduler_says: str) -> set[str]:
     return {"cpu" if resource == "CPU cores" else resource for resource in lacking}
 
 
-def holds_any(launcher: Launcher, resources: Collection[str]) -> bool:
+def requests_any(launcher: Launcher, resources: Collection[str]) -> bool:
     """Whether the launcher requests any of the resources. Unknown requests count as a yes."""
     if not launcher.requests:
         return bool(resources)
@@ -99,10 +99,10 @@ def holds_any(launcher: Launcher, resources: Collection[str]) -> bool:
     return any(resource in resources for resource in held)
 
 
-def hold_all(launchers: Collection[Launcher], resources: Collection[str]) -> bool:
+def frees_each(launchers: Collection[Launcher], resources: Collection[str]) -> bool:
     """Whether removing these launchers frees some of each resource."""
     return bool(resources) and all(
-        any(holds_any(each, (resource,)) for each in launchers) for resource in resources
+        any(requests_any(each, (resource,)) for each in launchers) for resource in resources
     )
 
 

@@ -43,7 +43,7 @@ class Retention(NamedTuple):
     """A key's idle launchers that are not staged. Each list has the most valuable first."""
 
     wanted: list[Launcher]
-    spare: list[tuple[Launcher, Hold | None]]
+    surplus: list[tuple[Launcher, Hold | None]]
     """The other current launchers, each with the hold that keeps it, if any."""
     old: list[tuple[Launcher, Hold | None]]
     places_open: int = 0
@@ -58,13 +58,13 @@ def retention(view: KeyView, now: float, granted: int | None = None) -> Retentio
     places = max(view.asked - view.occupied, 0)
     ranked = view.ranked(view.current) if len(view.current) > 1 else view.current
     twins = view.asked - view.hidden - len(view.bound_current) if len(ranked) > places else 0
-    spare = [
+    surplus = [
         (each, _TWIN if rank < twins else _surplus_hold(view, each, view.occupied + rank, now))
         for rank, each in enumerate(ranked[places:], start=places)
     ]
     if not view.old:
-        return Retention(ranked[:places], spare, [])
-    return Retention(ranked[:places], spare, *_old_holds(view, now, granted))
+        return Retention(ranked[:places], surplus, [])
+    return Retention(ranked[:places], surplus, *_old_holds(view, now, granted))
 
 
 def _old_holds(

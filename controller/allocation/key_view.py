@@ -127,7 +127,7 @@ class KeyView:
     def has_been_ready(self, launcher: Launcher) -> bool:
         return launcher.ready or launcher.was_ready or launcher.uid in self.state.were_ready
 
-    def worth(self, launcher: Launcher) -> tuple[int, float, float]:
+    def value(self, launcher: Launcher) -> tuple[int, float, float]:
         """Returns the sort key for every choice of a launcher to delete: the lowest goes first."""
         if launcher.ready:
             level = 3 + launcher.models
@@ -138,4 +138,4 @@ class KeyView:
 
     def ranked(self, launchers: Iterable[Launcher]) -> list[Launcher]:
         """Sorts launchers with the most valuable first."""
-        return sorted(sorted(launchers, key=attrgetter("name")), key=self.worth, reverse=True)
+        return sorted(sorted(launchers, key=attrgetter("name")), key=self.value, reverse=True)

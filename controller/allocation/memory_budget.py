@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from controller.allocation.account import Claim, NodeAccount
+from controller.allocation.account import KeyUsage, NodeAccount
 from controller.allocation.fit import memory_of
 from controller.model.names import Key
 from controller.model.pods import Launcher, Models
@@ -39,16 +39,16 @@ class Division:
 class _Share:
     """A key's part of the budget: a number of current launchers, and of old ones."""
 
-    def __init__(self, claim: Claim, *, frozen: bool) -> None:
-        self.claim, self.namespace = claim, claim.key.namespace
-        self.placed = list(filter(_is_placed, claim.current))
-        self.current, self.old = len(self.placed), len(claim.old)
-        self.frozen = frozen or claim.untouchable
+    def __init__(self, usage: KeyUsage, *, frozen: bool) -> None:
+        self.usage, self.namespace = usage, usage.key.namespace
+        self.placed = list(filter(_is_placed, usage.current))
+        self.current, self.old = len(self.placed), len(usage.old)
+        self.frozen = frozen or usage.untouchable
 
     def bytes_at(self, current: int, old: int) -> int:
-        new = max(current - len(self.placed), 0) * self.claim.size
+        new = max(current - len(self.placed), 0) * self.usage.size
         return max(
-            self.claim.memory(self.placed[:current]) + new, self.claim.memory(self.claim.old[:old])
+            self.usage.memory(self.placed[:current]) + new, self.usage.memory(self.usage.old[:old])
         )
 
     @property
@@ -63,7 +63,7 @@ class _Share:
     def last(self) -> Launcher | None:
         """The launcher that the share would lose next, or None if that one does not exist yet."""
         if self.bytes_at(0, self.old) >= self.bytes_at(self.current, 0) and not self.frozen:
-            return self.claim.old[self.old - 1]
+            return self.usage.old[self.old - 1]
         return self.placed[self.current - 1] if 0 < self.current <= len(self.placed) else None
 
     def shrink(self) -> None:
@@ -77,12 +77,12 @@ class _Share:
 def divide(account: NodeAccount, *, frozen: bool) -> Division:
     """Divides the budget among the node's keys. With `frozen`, no existing launcher goes."""
     assert account.budget is not None
-    budget, claims = account.budget, account.claims.values()
-    if (asked := sum(map(_most_bytes, claims))) <= budget:
-        extra = sum(claim.memory(claim.replaced) + _staged_bytes(claim) for claim in claims)
+    budget, usages = account.budget, account.usages.values()
+    if (asked := sum(map(_most_bytes, usages))) <= budget:
+        extra = sum(usage.memory(usage.replaced) + _staged_bytes(usage) for usage in usages)
         if asked + extra <= budget:
             return Division(free=budget - asked)
-    shares = [_Share(claim, frozen=frozen) for claim in claims]
+    shares = [_Share(usage, frozen=frozen) for usage in usages]
     while _total(shares) > budget and (largest := _next_to_shrink(_over_share(shares, budget))):
         largest.shrink()
     _grow(shares, budget)
@@ -93,12 +93,12 @@ def _grow(shares: list[_Share], budget: int) -> None:
     """Grants one launcher at a time, to the namespace and then the config that has least."""
 
     def turn(share: _Share) -> tuple[int, bool, int, bool]:
-        has, pending = share.current < len(share.placed), share.current < len(share.claim.current)
+        has, pending = share.current < len(share.placed), share.current < len(share.usage.current)
         return used[share.namespace], not has, share.bytes, not pending
 
     denied: set[_Share] = set()
     # Each displacement makes the shares more even. The bound only guards against a fault in that.
-    for _ in range(4 * len(shares) * sum(each.claim.wanted + 1 for each in shares)):
+    for _ in range(4 * len(shares) * sum(each.usage.wanted + 1 for each in shares)):
         used = _by_namespace(shares)
         waiting = [x for x in shares if x not in denied and x.current < _most(x)]
         if not waiting:
@@ -124,7 +124,7 @@ def _over_share(shares: list[_Share], budget: int) -> list[_Share]:
 
 
 def _most(share: _Share) -> int:
-    return share.claim.wanted if share.claim.can_grow else len(share.placed)
+    return share.usage.wanted if share.usage.can_grow else len(share.placed)
 
 
 def _displaced_by(newcomer: _Share, shares: list[_Share], budget: int) -> _Share | None:
@@ -137,7 +137,7 @@ def _displaced_by(newcomer: _Share, shares: list[_Share], budget: int) -> _Share
         for each in shares
         if each.namespace == newcomer.namespace
         and each.bytes > newcomer.bytes
-        and not _holds_models(each.last)
+        and not _has_models(each.last)
     ]
     return _next_to_shrink(richer, used) or _next_to_shrink(peers, used)
 
@@ -152,8 +152,8 @@ def _next_to_shrink(shares: list[_Share], used: Counter[str] | None = None) -> _
 
     def order(share: _Share) -> tuple[object, ...]:
         last, namespace = share.last, share.namespace
-        worth = share.claim.view.worth(last) if last else (-1, 0.0, 0.0)
-        in_namespace = (True, 0, worth) if _holds_models(last) else (False, -share.bytes, worth)
+        value = share.usage.view.value(last) if last else (-1, 0.0, 0.0)
+        in_namespace = (True, 0, value) if _has_models(last) else (False, -share.bytes, value)
         return -used[namespace], -newest[namespace], namespace, in_namespace
 
     return min((each for each in shares if each.can_shrink), key=order, default=None)
@@ -165,21 +165,21 @@ def _settle(shares: list[_Share], budget: int) -> Division:
     A launcher that lost its place stays for as long as the granted launchers leave its memory
     unused.
     """
-    outgoing = {share: list(share.claim.replaced) for share in shares}
+    outgoing = {share: list(share.usage.replaced) for share in shares}
     for share in shares:
         granted = share.placed[: share.current]
         is_done = len(granted) == share.current > 0 and all(each.ready for each in granted)
         if is_done and not share.frozen:
-            outgoing[share][:0], share.old = share.claim.old, 0
+            outgoing[share][:0], share.old = share.usage.old, 0
         else:
-            outgoing[share][:0] = share.claim.old[share.old :]
+            outgoing[share][:0] = share.usage.old[share.old :]
     division = Division(free=budget - _total(shares))
     left = budget - sum(x.bytes_at(min(x.current, len(x.placed)), x.old) for x in shares)
 
     def staying(share: _Share, launchers: Iterable[Launcher]) -> Iterator[Launcher]:
         nonlocal left
         for launcher in launchers:
-            size = share.claim.memory([launcher]) if _is_placed(launcher) else 0
+            size = share.usage.memory([launcher]) if _is_placed(launcher) else 0
             if share.frozen or size <= left:
                 left -= size
                 yield launcher
@@ -191,36 +191,36 @@ def _settle(shares: list[_Share], budget: int) -> Division:
         kept = list(staying(share, share.placed[share.current :]))
         division.displaced += () if share.frozen else kept
         idle[share] = share.current + len(kept)
-        unplaced = [each for each in share.claim.current if not _is_placed(each)]
+        unplaced = [each for each in share.usage.current if not _is_placed(each)]
         surplus = unplaced[max(idle[share] - len(share.placed), 0) :]
-        division.victims += surplus if share.claim.can_grow and not share.frozen else ()
+        division.victims += surplus if share.usage.can_grow and not share.frozen else ()
 
     # Staged launchers get what is left, as they never displace a current one.
-    kept_staged = {share: list(staying(share, share.claim.staged)) for share in shares}
-    unused = division.free - sum(x.claim.memory(kept) for x, kept in kept_staged.items())
+    kept_staged = {share: list(staying(share, share.usage.staged)) for share in shares}
+    unused = division.free - sum(x.usage.memory(kept) for x, kept in kept_staged.items())
     for share in shares:
-        claim, staged = share.claim, None
-        if claim.staging and (size := memory_of(claim.staging.dry_run.requests)):
-            most = min(claim.view.asked, claim.view.in_demand + idle[share])
+        usage, staged = share.usage, None
+        if usage.staging and (size := memory_of(usage.staging.dry_run.requests)):
+            most = min(usage.view.asked, usage.view.in_demand + idle[share])
             more = max(min(most - len(kept_staged[share]), unused // size), 0)
             unused -= more * size
             staged = len(kept_staged[share]) + more
-        is_held_back = claim.can_grow and idle[share] < claim.wanted
-        old = share.old + sum(each in claim.old for each in staying(share, outgoing[share]))
-        if is_held_back or (staged is not None and staged < claim.view.asked):
-            division.grants[claim.key] = Grant(idle[share] if is_held_back else None, staged, old)
+        is_held_back = usage.can_grow and idle[share] < usage.wanted
+        old = share.old + sum(each in usage.old for each in staying(share, outgoing[share]))
+        if is_held_back or (staged is not None and staged < usage.view.asked):
+            division.grants[usage.key] = Grant(idle[share] if is_held_back else None, staged, old)
     division.free = min(division.free, left) if left < 0 else division.free
     return division
 
 
-def _most_bytes(claim: Claim) -> int:
-    new = claim.wanted - len(claim.current) if claim.can_grow else 0
-    return max(claim.memory(claim.current) + new * claim.size, claim.memory(claim.old))
+def _most_bytes(usage: KeyUsage) -> int:
+    new = usage.wanted - len(usage.current) if usage.can_grow else 0
+    return max(usage.memory(usage.current) + new * usage.size, usage.memory(usage.old))
 
 
-def _staged_bytes(claim: Claim) -> int:
-    size = memory_of(claim.staging.dry_run.requests) if claim.staging else 0
-    return claim.memory(claim.staged) + max(claim.view.asked - len(claim.staged), 0) * size
+def _staged_bytes(usage: KeyUsage) -> int:
+    size = memory_of(usage.staging.dry_run.requests) if usage.staging else 0
+    return usage.memory(usage.staged) + max(usage.view.asked - len(usage.staged), 0) * size
 
 
 def _by_namespace(shares: list[_Share]) -> Counter[str]:
@@ -238,5 +238,5 @@ def _is_placed(launcher: Launcher) -> bool:
     return launcher.scheduled_at is not None or launcher.ready
 
 
-def _holds_models(launcher: Launcher | None) -> bool:
+def _has_models(launcher: Launcher | None) -> bool:
     return launcher is not None and launcher.models is Models.SOME

@@ -19,18 +19,18 @@ _NO_ROOM_SECONDS = 10.0
 
 
 @dataclass(slots=True)
-class Room:
+class Headroom:
     node: Node
     used: Counter[str]
     """The requests of all launchers, including those that are yet to be created."""
     free_budget: int | None
 
     @classmethod
-    def of(cls, account: NodeAccount, division: Division | None) -> "Room":
+    def of(cls, account: NodeAccount, division: Division | None) -> "Headroom":
         used: Counter[str] = Counter()
-        for key, claim in account.claims.items():
+        for key, usage in account.usages.items():
             grant = division.grants.get(key) if division else None
-            used.update(claim.reserved(grant.idle if grant else None))
+            used.update(usage.reserved(grant.idle if grant else None))
         return cls(account.node, used, division.free if division else None)
 
     @property
@@ -54,7 +54,7 @@ def units_of(view: KeyView, stuck_after: float, now: float) -> tuple[list[Unit],
     changes_at = []
 
     def unit(launcher: Launcher) -> Unit:
-        value = view.worth(launcher)[1]
+        value = view.value(launcher)[1]
         if launcher.preloader:
             return Unit(Tier.LAST_COPY, LAST_COPY, launcher.created)
         if view.has_been_ready(launcher):

@@ -1,7 +1,7 @@
 """Picks the launchers to delete when a quota refuses a current launcher."""
 
-from controller.allocation.fit import hold_all
-from controller.allocation.giving_way import OVERDUE_SECONDS
+from controller.allocation.fit import frees_each
+from controller.allocation.preemption import OVERDUE_SECONDS
 from controller.model.names import Key
 from controller.model.pods import Launcher
 from controller.state.cluster import Cluster
@@ -55,7 +55,7 @@ class QuotaVictims:
             launcher
             for key, launchers in by_key.items()
             for launcher in launchers
-            if hold_all([launcher], quota.resources)
+            if frees_each([launcher], quota.resources)
             and launcher.uid not in self._victims.get(key, ())
         )
         victim = min(

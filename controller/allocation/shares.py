@@ -10,7 +10,7 @@ from controller.allocation.account import NodeAccount
 from controller.allocation.fit import closed_because, memory_of
 from controller.allocation.key_view import KeyView
 from controller.allocation.memory_budget import Division, divide
-from controller.allocation.places import Room, units_of
+from controller.allocation.places import Headroom, units_of
 from controller.allocation.sleeper_room import SleeperRoom
 from controller.allocation.spread import Place, Spread, Tier, Unit
 from controller.model.names import Key, Ref
@@ -52,7 +52,7 @@ class Shares:
         """The keys whose share has changed, until the allocator takes them."""
         self._cluster, self._history, self._sleepers = cluster, cluster.history, sleepers
         self._policies: set[Ref] = set()
-        self._rooms: dict[str, Room] = {}
+        self._rooms: dict[str, Headroom] = {}
 
     def desired(self, key: Key) -> tuple[DesiredCount, ...]:
         """Returns what the policies ask for, with each total replaced by the node's share."""
@@ -120,14 +120,14 @@ class Shares:
 
     def note_room(self, node: str, account: NodeAccount | None, division: Division | None) -> bool:
         """Cuts the node's shares to what its budget grants. Returns whether any was cut."""
-        put(self._rooms, node, Room.of(account, division) if account and self.totals else None)
+        put(self._rooms, node, Headroom.of(account, division) if account and self.totals else None)
         was_cut = False
         for total in self.totals.values() if account and division and division.grants else ():
             assert account and division
             key, spread = total.key(node), total.spread
             grant = division.grants.get(key)
             if grant and grant.idle is not None and node in spread.places:
-                most = account.claims[key].view.in_demand + max(grant.idle, grant.old)
+                most = account.usages[key].view.in_demand + max(grant.idle, grant.old)
                 if most < spread.shares.get(node, 0):
                     total.ceilings[node], was_cut = most, True
                     self._set(total, node, spread.places[node]._replace(most=most), most)
@@ -208,10 +208,10 @@ class Shares:
             return (*self.desired(other), *more)
 
         account = NodeAccount(self._cluster, known, desired_of, self._sleepers.room(node), now)
-        if account.budget is None or key not in account.claims:
+        if account.budget is None or key not in account.usages:
             return False
         grant = divide(account, frozen=known.bad_memory_budget).grants.get(key)
-        return account.claims[key].can_grow and (grant is None or grant.idle is None)
+        return account.usages[key].can_grow and (grant is None or grant.idle is None)
 
     def _move_from(self, total: _Total, node: str, now: float) -> None:
         self._history.avoid(total.key(node), now)
@@ -262,7 +262,7 @@ class Shares:
         place = Place(ceiling, domain, covered, tuple(units[: max(ceiling - covered, 0)]))
         total.offered[name] = most
         has_opened = not total.trusts_shares if offered is None else most > offered
-        if has_opened and place.claim(share):
+        if has_opened and place.adoptable_tier(share):
             # The launchers that the node kept while closed compete with those created elsewhere.
             share = covered + sum(each.tier > Tier.NOTHING for each in place.beyond)
         self._set(total, name, place, share)
@@ -297,7 +297,7 @@ def _needs_balancing(total: _Total) -> bool:
     if not total.revision or total.revision.malformed:
         return False
     is_short, worst = spread.placed < spread.total, min(spread.lowest, default=Tier.LAST_COPY)
-    if spread.claims and (is_short or max(spread.claims) > worst):
+    if spread.adoptable and (is_short or max(spread.adoptable) > worst):
         return True
     must_move = is_short or worst is Tier.UNSCHEDULABLE
     return spread.placed > spread.total or (must_move and bool(spread.candidates))

@@ -35,7 +35,7 @@ class NodeRoom(NamedTuple):
 
     None unless it preloads.
     """
-    held: Mapping[str, int] = {}
+    instance_memory: Mapping[str, int] = {}
     """The memory of each launcher's instances, by UID."""
     demands: Mapping[Key, int] = {}
     """How many launchers each key needs for preloading."""
@@ -112,8 +112,8 @@ class SleeperRoom:
         trims, wake_at = self._useless(state, preloading, now)
         counted = capacity.without_early_guesses(_without(state, trims))
         if capacity.is_over_a_limit(counted):
-            worths = self.index.rank(counted, now).worths
-            victims = capacity.trim(counted, _needing_room(counted), worths)
+            scores = self.index.rank(counted, now).scores
+            victims = capacity.trim(counted, _needing_room(counted), scores)
             trims |= {launcher.pod: why for launcher, why in victims.items()}
         state = _without(state, trims)
         before = self.index.states.get(name)
@@ -165,12 +165,12 @@ class SleeperRoom:
         return found, wake_at
 
     def _values(self, state: NodeState, now: float) -> dict[str, float]:
-        worths = self.index.rank(state, now).worths
+        scores = self.index.rank(state, now).scores
         return {
-            each.pod.uid: worth.tier * _TIER_WEIGHT + worth.value * GIB / max(size, 1)
+            each.pod.uid: score.tier * _TIER_WEIGHT + score.value * GIB / max(size, 1)
             for each in state.launchers
-            for worth, size in [(worths.get(each.pod.uid), capacity.idle_memory(each))]
-            if worth
+            for score, size in [(scores.get(each.pod.uid), capacity.idle_memory(each))]
+            if score
         }
 
     def _staging_nodes(self) -> set[str]:

@@ -49,7 +49,7 @@ class Place(NamedTuple):
             return rest[0] if rest else _EMPTY_UNIT
         return max(Unit(Tier.COVERED), *self.beyond[:1], _EMPTY_UNIT)
 
-    def claim(self, share: int) -> Tier | None:
+    def adoptable_tier(self, share: int) -> Tier | None:
         """Returns the tier of the best launcher that is outside this share, and could be in it."""
         position = max(share, self.covered) + 1
         tier = self.unit(position).tier if position <= self.most else Tier.NOTHING
@@ -67,7 +67,7 @@ class Spread:
         self.candidates: set[str] = set()
         """The nodes that are below their most, and not known to lack room."""
         self.lowest: dict[Tier, set[str]] = {}  # nodes by the tier of their share's last unit
-        self.claims: dict[Tier, set[str]] = {}  # nodes by `Place.claim`
+        self.adoptable: dict[Tier, set[str]] = {}  # nodes by `Place.adoptable_tier`
         self._by_domain: Counter[str] = Counter()
 
     def set(self, node: str, place: Place | None, share: int) -> None:
@@ -77,8 +77,8 @@ class Spread:
             if each and units:
                 count(self._by_domain, each.domain, units if present else -units)
                 index(self.lowest, each.unit(units).tier, node, present)
-            if each and (tier := each.claim(units)):
-                index(self.claims, tier, node, present)
+            if each and (tier := each.adoptable_tier(units)):
+                index(self.adoptable, tier, node, present)
         put(self.places, node, place)
         put(self.shares, node, share or None)
         self.placed += share - before
@@ -94,8 +94,10 @@ class Spread:
         """
         worst = min(self.lowest, default=Tier.LAST_COPY)
         floor = Tier.NOTHING if self.placed < self.total else worst
-        for node in [node for tier, nodes in self.claims.items() if tier > floor for node in nodes]:
-            while (self.places[node].claim(self.shares.get(node, 0)) or floor) > floor:
+        for node in [
+            node for tier, nodes in self.adoptable.items() if tier > floor for node in nodes
+        ]:
+            while (self.places[node].adoptable_tier(self.shares.get(node, 0)) or floor) > floor:
                 self.add(node, 1)
             yield node
 

@@ -25,7 +25,7 @@ def grace_surplus(
     kept, options = retention(view, now), cluster.options
     warm = [list(filter(view.has_been_ready, each)) for each in (view.current, view.old)]
     existing = view.occupied + max(map(len, warm))
-    going = (launcher for launcher, hold in (*kept.spare, *kept.old) if hold is None)
+    going = (launcher for launcher, hold in (*kept.surplus, *kept.old) if hold is None)
     if existing <= view.asked or not any(map(view.has_been_ready, going)):
         return
     seconds = options.node_grace

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from msgspec import Struct, structs
 
-from controller.allocation.account import Claim, NodeAccount
-from controller.allocation.giving_way import GivingWay
+from controller.allocation.account import KeyUsage, NodeAccount
 from controller.allocation.memory_budget import Division, Grant
+from controller.allocation.preemption import Preemption
 from controller.allocation.reasons import DeleteReason, ReasonCode
 from controller.launcher.fixed_parts import SIDECAR_MEMORY
 from controller.model.duration import format_time
@@ -33,7 +33,7 @@ class Target(Struct, frozen=True):
     """The launcher that room is being made for."""
     for_requester: bool = False
     """A requester waits for that launcher."""
-    holds_refill: bool = False
+    pauses_refill: bool = False
     warnings: tuple[tuple[ReasonCode, str], ...] = ()
 
 
@@ -43,23 +43,23 @@ NO_TARGET = Target()
 def targets_of(
     account: NodeAccount,
     division: Division | None,
-    giving_way: GivingWay,
+    preemption: Preemption,
     suspect_until: float | None,
     *,
     across_namespaces: bool,
 ) -> dict[Key, Target]:
     """Returns the targets of the node's keys. Leaves out the keys that nothing restricts."""
     over_budget = dict.fromkeys(division.victims if division else (), DeleteReason.OVER_BUDGET)
-    victims, claimant, targets = over_budget | giving_way.victims, giving_way.claimant, {}
-    for key, claim in account.claims.items():
-        yields = claimant and (across_namespaces or claimant.namespace == key.namespace)
-        yields_to, for_requester = "", bool(yields and giving_way.for_requester)
-        if claimant and yields:
-            yields_to = f"launcher {title((claimant.namespace, claimant.name), (key.namespace,))}"
+    victims, preemptor, targets = over_budget | preemption.victims, preemption.preemptor, {}
+    for key, usage in account.usages.items():
+        yields = preemptor and (across_namespaces or preemptor.namespace == key.namespace)
+        yields_to, for_requester = "", bool(yields and preemption.for_requester)
+        if preemptor and yields:
+            yields_to = f"launcher {title((preemptor.namespace, preemptor.name), (key.namespace,))}"
             yields_to += ", which a requester waits for" if for_requester else ""
-        warnings = _budget_warnings(account, claim, division, suspect_until) if division else []
-        if claimant and claimant.key == key and (giving_way.unproven or giving_way.guess):
-            warnings.append((ReasonCode.ROOM_UNKNOWN, _GUESSING if giving_way.guess else _UNPROVEN))
+        warnings = _budget_warnings(account, usage, division, suspect_until) if division else []
+        if preemptor and preemptor.key == key and (preemption.unproven or preemption.guess):
+            warnings.append((ReasonCode.ROOM_UNKNOWN, _GUESSING if preemption.guess else _UNPROVEN))
         grant = division.grants.get(key) if division else None
         own = {launcher.uid: why for launcher, why in victims.items() if launcher.key == key}
         if grant or own or yields_to or warnings:
@@ -80,10 +80,10 @@ def with_trims(targets: dict[Key, Target], trims: Mapping[Launcher, DeleteReason
 
 
 def _budget_warnings(
-    account: NodeAccount, claim: Claim, division: Division, suspect_until: float | None
+    account: NodeAccount, usage: KeyUsage, division: Division, suspect_until: float | None
 ) -> list[tuple[ReasonCode, str]]:
     texts, budget = [], f"the idle memory budget of {format_memory(account.budget or 0)}"
-    has_idle = claim.current or claim.old or claim.replaced
+    has_idle = usage.current or usage.old or usage.replaced
     if suspect_until and has_idle:
         texts.append(
             f"{budget} is smaller than one launcher, and may be a typo, so launchers stay until "
@@ -94,7 +94,7 @@ def _budget_warnings(
             f"idle launchers exceed {budget} by {format_memory(-division.free)}, and stay while a "
             "policy, a config or an annotation is invalid"
         )
-    if claim.can_grow and claim.wanted and claim.size <= parse_quantity(SIDECAR_MEMORY).nanos:
+    if usage.can_grow and usage.wanted and usage.size <= parse_quantity(SIDECAR_MEMORY).nanos:
         texts.append(
             "the idle memory budget cannot count these launchers, as their template requests no "
             "memory; give its inference-server container a request"

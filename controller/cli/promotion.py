@@ -56,8 +56,8 @@ def _lost_spare(inspector: Inspector, live: Ref) -> str:
     index = inspector.room.index
     for spares in sorted(each for each in index.by_config.get(live, ()) if each.staged):
         desired = index.desired[spares]
-        needed = min(desired.wanted, index.total(SpareId(spares.model)).held)
-        if desired.declared and index.total(spares).held < needed:
+        needed = min(desired.wanted, index.total(SpareId(spares.model)).loaded)
+        if desired.declared and index.total(spares).loaded < needed:
             why = inspector.room.queue.why_short(desired, inspector.clock.now())
             return f"{spares.model.name} is not preloaded yet: {why.reason}"
     return ""

@@ -41,7 +41,9 @@ def count_up(
             proven |= launcher.ready
     for launcher in snapshot.launchers:
         if launcher.scheduled_at is not None and launcher.idle:
-            idle_memory += max(memory_of(launcher.requests), snapshot.held.get(launcher.uid, 0))
+            idle_memory += max(
+                memory_of(launcher.requests), snapshot.instance_memory.get(launcher.uid, 0)
+            )
     cause, rank = None, len(_CAUSES)
     for reason in builder.reasons:
         if reason.code is ReasonCode.BOUND_LAUNCHER_FAILED:

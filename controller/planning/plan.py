@@ -135,7 +135,7 @@ def _not_held(builder: PlanBuilder) -> int:
     if builder.missing and builder.old and snapshot.rollout_denial and not waiting:
         builder.say(ReasonCode.ROLLOUT_HELD, snapshot.rollout_denial)
         return 0
-    if builder.missing and snapshot.target.holds_refill:
+    if builder.missing and snapshot.target.pauses_refill:
         needed = min(
             max(waiting - sum(x.name not in builder.leaving for x in builder.current), 0),
             builder.missing,

@@ -4,14 +4,14 @@ A quota also refuses a mistyped size. That must not cost the launchers that a re
 back, so the replacement must fit both the whole quota and its node.
 """
 
-from controller.allocation.fit import hold_all, how_many_fit, used_by
+from controller.allocation.fit import frees_each, how_many_fit, used_by
 from controller.planning.builder import PlanBuilder
 
 
 def replacements_without_quota(builder: PlanBuilder) -> int:
     snapshot, quota = builder.snapshot, builder.refusal and builder.refusal.quota
     assert snapshot.node and snapshot.revision
-    if not (quota and hold_all(builder.old, quota.resources)):
+    if not (quota and frees_each(builder.old, quota.resources)):
         return 0
     left = quota.holds - snapshot.replaced_elsewhere - len(builder.current)
     staying = (x.requests for x in (*builder.bound, *builder.current) if x.scheduled_at is not None)

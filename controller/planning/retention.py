@@ -29,7 +29,7 @@ def trim(builder: PlanBuilder) -> int:
     kept = retention(builder, builder.now, granted)
     # Wanted launchers that go for another reason are replaced by as many surplus ones.
     going = sum(each.name in builder.leaving for each in kept.wanted)
-    for launcher, hold in reversed(kept.spare[going:]):
+    for launcher, hold in reversed(kept.surplus[going:]):
         if hold is None:
             builder.delete(
                 launcher, DeleteReason.SURPLUS, checks_node=builder.has_been_ready(launcher)

@@ -61,7 +61,7 @@ class Snapshot(KeyState, frozen=True):
     target: Target = NO_TARGET
     sleepers: int = 0
     sleep_memory: int = 0
-    held: Mapping[str, int] = {}
+    instance_memory: Mapping[str, int] = {}
     """The memory of each launcher's instances, by UID."""
     loads: Mapping[str, LoadState] = {}
     """By the launcher's UID."""

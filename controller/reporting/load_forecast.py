@@ -102,8 +102,8 @@ class _Loads:
         kept = [each for each in state.launchers if each not in empties[: load.instances]]
         added = [self._sleeper(load, gpus) for gpus in _gpus_of(load, state)]
         state = structs.replace(state, launchers=(*kept, *added))
-        worths = self._index.rank(state, self._now).worths
-        victims = capacity.trim(state, capacity.staying(state), worths)
+        scores = self._index.rank(state, self._now).scores
+        victims = capacity.trim(state, capacity.staying(state), scores)
         self._forecast.trims |= {x.pod: why for x, why in victims.items() if x not in self._made_up}
         left = tuple(each for each in state.launchers if each not in victims)
         node = state.node.name

@@ -195,7 +195,7 @@ class _KeyReader:
             held = (Instance("", model.name, model.digest, preloader.job.expected, 0, 0),)
             memory = profiles.size(self._config, model.digest).amount
         else:
-            memory = profiles.held_by(launcher)
+            memory = profiles.memory_of(launcher)
         instances = tuple(
             self._instance(launcher, each, asleep=not is_loading and each.id != awake)
             for each in held

@@ -25,7 +25,7 @@ Shift = tuple[Key, Demand]
 
 
 @dataclass(slots=True)
-class _Site:
+class _NamespacePods:
     """One namespace's Pods on one node. It uses tuples to save memory, as there are many."""
 
     launchers: dict[str, tuple[Launcher, ...]] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class _Site:
 
 class Occupancy:
     def __init__(self) -> None:
-        self._sites: dict[str, dict[str, _Site]] = {}  # by node, then by namespace
+        self._by_node: dict[str, dict[str, _NamespacePods]] = {}  # by node, then by namespace
         self._nodes_by_config: dict[Ref, set[str]] = {}
         self._config_of: dict[Ref, str] = {}  # by InferenceServerConfig
         self._requesting_nodes: dict[Ref, Counter[str]] = {}  # by InferenceServerConfig
@@ -47,15 +47,15 @@ class Occupancy:
         self._unschedulable: Counter[str] = Counter()  # by node
 
     def launchers(self, key: Key) -> tuple[Launcher, ...]:
-        site = self._site(key.namespace, key.node)
-        return site.launchers.get(key.config, ()) if site else ()
+        pods = self._pods_on(key.namespace, key.node)
+        return pods.launchers.get(key.config, ()) if pods else ()
 
     def launcher(self, key: Key, uid: str) -> Launcher | None:
         return next((each for each in self.launchers(key) if each.uid == uid), None)
 
     def demand(self, key: Key) -> Demand:
-        site = self._site(key.namespace, key.node)
-        return site.demand.get(key.config, NO_DEMAND) if site else NO_DEMAND
+        pods = self._pods_on(key.namespace, key.node)
+        return pods.demand.get(key.config, NO_DEMAND) if pods else NO_DEMAND
 
     def nodes_with(self, config: Ref, template_hash: str) -> Mapping[str, int]:
         """Returns the number of live launchers of this template on each node."""
@@ -66,23 +66,23 @@ class Occupancy:
 
     def has_waiting(self, node: str, namespace: str) -> bool:
         """Whether a requester of the namespace waits for a launcher on the node."""
-        site = self._site(namespace, node)
-        return site is not None and any(each.waiting for each in site.demand.values())
+        pods = self._pods_on(namespace, node)
+        return pods is not None and any(each.waiting for each in pods.demand.values())
 
     def nodes(self) -> Collection[str]:
-        return self._sites.keys()
+        return self._by_node.keys()
 
     def launchers_on(self, node: str) -> Iterator[Launcher]:
-        for site in self._sites.get(node, {}).values():
-            for launchers in site.launchers.values():
+        for pods in self._by_node.get(node, {}).values():
+            for launchers in pods.launchers.values():
                 yield from launchers
 
     def all_launchers(self) -> Iterator[Launcher]:
-        return (launcher for node in self._sites for launcher in self.launchers_on(node))
+        return (launcher for node in self._by_node for launcher in self.launchers_on(node))
 
     def requesters_on(self, node: str) -> Iterator[Requester]:
-        for site in self._sites.get(node, {}).values():
-            yield from site.requesters
+        for pods in self._by_node.get(node, {}).values():
+            yield from pods.requesters
 
     def requesting_nodes(self) -> Mapping[Ref, Collection[str]]:
         """Returns the nodes that have a requester of each InferenceServerConfig."""
@@ -96,8 +96,8 @@ class Occupancy:
                     yield launcher
 
     def keys_on(self, node: str) -> Iterator[Key]:
-        for namespace, site in self._sites.get(node, {}).items():
-            for config in site.configs:
+        for namespace, pods in self._by_node.get(node, {}).items():
+            for config in pods.configs:
                 yield Key(namespace, node, config)
 
     def nodes_of(self, config: Ref) -> set[str]:
@@ -108,14 +108,14 @@ class Occupancy:
 
     def unresolved_on(self, node: str) -> Iterator[Requester]:
         """Returns the requesters whose InferenceServerConfig does not exist."""
-        for namespace, site in self._sites.get(node, {}).items():
-            for requester in site.requesters:
+        for namespace, pods in self._by_node.get(node, {}).items():
+            for requester in pods.requesters:
                 if Ref(namespace, requester.server_config) not in self._config_of:
                     yield requester
 
     def update_version(self, launcher: Launcher) -> None:
         """Stores a launcher of which only the resource version has changed."""
-        launchers = self._sites[launcher.node][launcher.namespace].launchers
+        launchers = self._by_node[launcher.node][launcher.namespace].launchers
         launchers[launcher.config] = tuple(
             launcher if each.name == launcher.name else each for each in launchers[launcher.config]
         )
@@ -138,63 +138,63 @@ class Occupancy:
         nodes = self._requesting_nodes.get(server_config, ())
         return [shift for node in nodes for shift in self._settle(server_config[0], node)]
 
-    def _site(self, namespace: str, node: str) -> _Site | None:
-        sites = self._sites.get(node)
-        return sites.get(namespace) if sites else None
+    def _pods_on(self, namespace: str, node: str) -> _NamespacePods | None:
+        by_namespace = self._by_node.get(node)
+        return by_namespace.get(namespace) if by_namespace else None
 
     def _enter_or_leave(self, pod: Launcher | Requester, step: int) -> None:
-        site = self._site(pod.namespace, pod.node)
-        if site is None:
-            site = self._sites.setdefault(pod.node, {})[pod.namespace] = _Site()
+        pods = self._pods_on(pod.namespace, pod.node)
+        if pods is None:
+            pods = self._by_node.setdefault(pod.node, {})[pod.namespace] = _NamespacePods()
         if isinstance(pod, Requester):
-            others = tuple(each for each in site.requesters if each.name != pod.name)
-            site.requesters = (*others, pod) if step > 0 else others
+            others = tuple(each for each in pods.requesters if each.name != pod.name)
+            pods.requesters = (*others, pod) if step > 0 else others
             _count_node(self._requesting_nodes, Ref(pod.namespace, pod.server_config), pod, step)
             return
-        peers = tuple(each for each in site.launchers.get(pod.config, ()) if each.name != pod.name)
+        peers = tuple(each for each in pods.launchers.get(pod.config, ()) if each.name != pod.name)
         if step > 0 or peers:
-            site.launchers[pod.config] = (*peers, pod) if step > 0 else peers
+            pods.launchers[pod.config] = (*peers, pod) if step > 0 else peers
         else:
-            del site.launchers[pod.config]
-        self._index(pod.key, site)
+            del pods.launchers[pod.config]
+        self._index(pod.key, pods)
         if pod.live:
             _count_node(self._live_by_template, (pod.key.config_ref, pod.template_hash), pod, step)
             if pod.unschedulable:
                 count(self._unschedulable, pod.node, step)
 
     def _settle(self, namespace: str, node: str) -> list[Shift]:
-        site = self._sites[node][namespace]
+        pods = self._by_node[node][namespace]
         shifts = []
-        if site.requesters or site.demand:
-            before, site.demand = site.demand, self._demand_at(namespace, site)
-            for config in {**before, **site.demand}:
-                if before.get(config) != site.demand.get(config):
+        if pods.requesters or pods.demand:
+            before, pods.demand = pods.demand, self._demand_at(namespace, pods)
+            for config in {**before, **pods.demand}:
+                if before.get(config) != pods.demand.get(config):
                     key = Key(namespace, node, config)
                     shifts.append((key, before.get(config, NO_DEMAND)))
-                    self._index(key, site)
-        if not site.launchers and not site.requesters:
-            del self._sites[node][namespace]
-            if not self._sites[node]:
-                del self._sites[node]
+                    self._index(key, pods)
+        if not pods.launchers and not pods.requesters:
+            del self._by_node[node][namespace]
+            if not self._by_node[node]:
+                del self._by_node[node]
         return shifts
 
-    def _demand_at(self, namespace: str, site: _Site) -> dict[str, Demand]:
+    def _demand_at(self, namespace: str, pods: _NamespacePods) -> dict[str, Demand]:
         bound_config = {
             launcher.requester_uid: config
-            for config in sorted(site.launchers)
-            for launcher in site.launchers[config]
+            for config in sorted(pods.launchers)
+            for launcher in pods.launchers[config]
             if launcher.requester
         }
         demand: dict[str, Demand] = {}
-        for requester in site.requesters:
+        for requester in pods.requesters:
             bound = bound_config.get(requester.uid)
             if config := bound or self._config_of.get(Ref(namespace, requester.server_config)):
                 requesters, waiting = demand.get(config, NO_DEMAND)
                 demand[config] = Demand(requesters + 1, waiting + (bound is None))
         return demand
 
-    def _index(self, key: Key, site: _Site) -> None:
-        present = key.config in site.launchers or key.config in site.demand
+    def _index(self, key: Key, pods: _NamespacePods) -> None:
+        present = key.config in pods.launchers or key.config in pods.demand
         index(self._nodes_by_config, key.config_ref, key.node, present)
 
 

@@ -109,7 +109,7 @@ class Profiles:
         facts = self._history.facts.get((config, digest), NO_FACTS)
         return memory >= max(facts.backed_up_mebibytes, 1) * MIB
 
-    def held_by(self, launcher: Launcher) -> int:
+    def memory_of(self, launcher: Launcher) -> int:
         """Returns the memory of the launcher's instances.
 
         Unknown contents count as one instance.

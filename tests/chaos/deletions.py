@@ -65,7 +65,7 @@ def judge_deletions(changes, removed_by_users, graces):
         if is_warm and is_deletion(pod, change) and (pod.name, pod.version) not in removed_by_users:
             if reason := replay.reason(pod, change.at):
                 reasons[reason] += 1
-                reasons[f"{reason}, with sleepers"] += _holds_models(pod)
+                reasons[f"{reason}, with sleepers"] += _has_models(pod)
                 if reason == "surplus" and (empty := replay.empty_sibling(pod, change.at)):
                     violations.append(f"the sleepers of {pod.name} went before the empty {empty}")
             else:
@@ -161,7 +161,7 @@ class _Replay:
     def empty_sibling(self, pod, now):
         """A launcher that was as good but empty, for as long as this one has held models."""
         crowds = [view.value for view in self._pods[_key(pod)].back_to(now - MEMORY_SECONDS)]
-        if not all(any(x.name == pod.name and _holds_models(x) for x in each) for each in crowds):
+        if not all(any(x.name == pod.name and _has_models(x) for x in each) for each in crowds):
             return None
         empty = (
             {x.name for x in each if x.hash == pod.hash and x.signature == _EMPTY and not x.bound}
@@ -209,7 +209,7 @@ class _Replay:
         return False
 
 
-def _holds_models(pod):
+def _has_models(pod):
     return pod.signature not in ("", _EMPTY)
 
 

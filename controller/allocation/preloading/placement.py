@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from controller.allocation import capacity
-from controller.allocation.capacity import NO_WORTH
+from controller.allocation.capacity import NO_SCORE
 from controller.allocation.preloading.desired import DesiredSpares
 from controller.allocation.preloading.loads import (
     SIGNATURE_SECONDS,
@@ -16,10 +16,10 @@ from controller.allocation.preloading.loads import (
 )
 from controller.allocation.preloading.pool import PoolId, launchers_of
 from controller.allocation.preloading.room import (
-    budget_holds,
+    displaced_by,
+    fits_budget,
     gpus_are_full,
     is_declared,
-    make_room,
     most_sleepers,
 )
 from controller.allocation.preloading.spares import Ranking, instances_of, usable_sleepers
@@ -36,12 +36,12 @@ def place(desired: DesiredSpares, on: Candidate, now: float) -> Load | Blocked:
     if blocked := _why_not_here(desired, state):
         return blocked
     is_dra = state.gpus.assignment is GpuAssignment.DRA
-    choices = _claims(desired, on) if is_dra else _all_free_gpus(desired, on)
+    choices = _dra_choices(desired, on) if is_dra else _all_free_gpus(desired, on)
     if isinstance(choices, Blocked):
         return choices
     best, blocked = None, Blocked("too few GPUs are free there")
     for choice in choices:
-        lost = make_room(desired, on, choice)
+        lost = displaced_by(desired, on, choice)
         if isinstance(lost, Blocked):
             blocked = lost
         elif best is None or lost < best[0]:
@@ -60,8 +60,8 @@ def place(desired: DesiredSpares, on: Candidate, now: float) -> Load | Blocked:
         fit = (not launchers, *_neighbours(state, on.ranking(), choice.may_get))
     else:
         # Prefer nodes where few GPUs lack the model, as those need the fewest rounds of loads.
-        worths = on.ranking().worths.values()
-        fit = (state.gpus.count - len(choice.skip), -choice.asked, sum(x.value for x in worths))
+        scores = on.ranking().scores.values()
+        fit = (state.gpus.count - len(choice.skip), -choice.asked, sum(x.value for x in scores))
     expected = choice.sets[0] if is_dra else ()
     cost = (*lost, is_suspect, *fit)
     instances = len(choice.sets)
@@ -101,7 +101,7 @@ def _why_not_here(desired: DesiredSpares, state: NodeState) -> Blocked | None:
     return None
 
 
-def _claims(desired: DesiredSpares, on: Candidate) -> list[GpuChoice] | Blocked:
+def _dra_choices(desired: DesiredSpares, on: Candidate) -> list[GpuChoice] | Blocked:
     """Returns the sets of GPUs that a DRA claim could name, the best first."""
     state, size = on.state, desired.profile.gpus
     own = [instance for _, instance in instances_of(state, desired.id)]
@@ -180,7 +180,7 @@ def _empty_launchers(
             "service account must be allowed to get and patch Pods",
             Until.FIXED,
         )
-    has_budget = budget_holds(on.state, pool.key.namespace, count + 1)
+    has_budget = fits_budget(on.state, pool.key.namespace, count + 1)
     # Keep one launcher empty for the next requester, which may even get this load's GPUs.
     leaves_one = not pool.staged and on.pool.most_empty > count and has_budget
     needed = min(count + leaves_one, most)
@@ -190,13 +190,13 @@ def _empty_launchers(
 
 def _neighbours(state: NodeState, ranking: Ranking, gpus: Collection[str]) -> tuple[float, ...]:
     """Scores the other sleepers on the GPUs, as they cannot wake while this model serves."""
-    worths = [
-        ranking.worths.get(launcher.pod.uid, NO_WORTH)
+    scores = [
+        ranking.scores.get(launcher.pod.uid, NO_SCORE)
         for launcher in state.launchers
         for instance in launcher.instances
         if any(gpu in gpus for gpu in instance.gpus)
     ]
-    return any(map(is_declared, worths)), sum(each.value for each in worths), len(worths)
+    return any(map(is_declared, scores)), sum(each.value for each in scores), len(scores)
 
 
 def _in_transit(state: NodeState) -> Iterator[InstanceState]:

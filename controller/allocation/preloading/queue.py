@@ -105,7 +105,7 @@ class LoadQueue:
             if delay:
                 text = f"preloader {pod.name} cannot start on {pod.job.node}: {delay}"
             return Blocked(text, Until.SOON)
-        if total.held >= desired.wanted:
+        if total.loaded >= desired.wanted:
             return Blocked("a preloader holds its GPU for now", Until.SOON)
         if total.loading and not self.search.failure(desired):
             return Blocked("its load is ending", Until.SOON)
@@ -158,7 +158,7 @@ class LoadQueue:
 
         def order(desired: DesiredSpares) -> tuple[object, ...]:
             total, value = spares.total(desired.id), profiles.value(desired.model, now)
-            return not desired.declared, total.held + total.loading, -value, desired.id
+            return not desired.declared, total.loaded + total.loading, -value, desired.id
 
         loads = self._loads_by_namespace(running)
         waiting = {*self._due, *(key.namespace for key in self.canaries)}

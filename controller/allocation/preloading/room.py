@@ -3,11 +3,11 @@
 from msgspec import structs
 
 from controller.allocation import capacity
-from controller.allocation.capacity import NO_WORTH, Tier, Worth
+from controller.allocation.capacity import NO_SCORE, Score, Tier
 from controller.allocation.fit import memory_of
 from controller.allocation.preloading.desired import DesiredSpares
 from controller.allocation.preloading.loads import Blocked, Candidate, GpuChoice, Limit
-from controller.allocation.preloading.spares import covers, instances_of
+from controller.allocation.preloading.spares import instances_of, is_on_most_gpus
 from controller.model.pods import Launcher
 from controller.model.quantity import format_memory
 from controller.model.requests import MEMORY
@@ -16,7 +16,7 @@ from controller.state.node_state import Generation, InstanceState, LauncherState
 from controller.state.roles import Role
 
 
-def make_room(
+def displaced_by(
     desired: DesiredSpares, on: Candidate, choice: GpuChoice
 ) -> tuple[int, float] | Blocked:
     """Returns the number and the value of the launchers that the load would cause to be trimmed."""
@@ -42,19 +42,19 @@ def make_room(
         return 0, 0.0
     if not on.may_trim and len(state.gpu_settings) == 1:
         return blocked
-    worths = on.ranking().worths
-    victims = capacity.trim(state, after, worths)
+    scores = on.ranking().scores
+    victims = capacity.trim(state, after, scores)
     kept = [each for each in after if each not in victims]
     is_within_share = capacity.is_within_even_share(state, kept, namespace, choice.may_get)
     lowest_spared = Tier.STAGED_DECLARED if desired.declared else Tier.STAGED_AUTO
     for victim in victims:
-        is_expendable = on.may_trim and worths.get(victim.pod.uid, NO_WORTH).tier < lowest_spared
+        is_expendable = on.may_trim and scores.get(victim.pod.uid, NO_SCORE).tier < lowest_spared
         if not (is_expendable or (victim.pod.namespace != namespace and is_within_share)):
             return blocked
     # A namespace within its even share may load on GPUs that another namespace has crowded.
     if (left := lack(kept)) and (not is_within_share or capacity.excess_memory(state, kept)):
         return left
-    return len(victims), sum(worths.get(x.pod.uid, NO_WORTH).value for x in victims)
+    return len(victims), sum(scores.get(x.pod.uid, NO_SCORE).value for x in victims)
 
 
 def _new_launchers(desired: DesiredSpares, on: Candidate, choice: GpuChoice) -> list[LauncherState]:
@@ -82,7 +82,7 @@ def _over_half(desired: DesiredSpares, on: Candidate, *, is_trial: bool) -> Bloc
     sleepers, used = 1, on.ranking().auto_memory
     is_plugin = state.gpus.assignment is not GpuAssignment.DRA
     if is_plugin and desired.profile.gpus == 1 and not is_trial:
-        if covers(state, instances_of(state, desired.id)):
+        if is_on_most_gpus(state, instances_of(state, desired.id)):
             return None  # It is counted already, with a sleeper on every GPU.
         sleepers = state.gpus.count
     if (is_trial and not used) or 2 * (used + sleepers * desired.profile.size.amount) <= memory:
@@ -106,8 +106,8 @@ def _over_budget(
     of_others = sum(map(capacity.idle_memory, idle)) - sum(map(capacity.idle_memory, own))
     empties = [each for each in own if each.is_unused]
     if on.may_trim and not desired.staged:
-        worths = on.ranking().worths
-        fixed = [x for x in own if x.role is Role.LOADING or is_declared(worths.get(x.pod.uid))]
+        scores = on.ranking().scores
+        fixed = [x for x in own if x.role is Role.LOADING or is_declared(scores.get(x.pod.uid))]
         namespaces = len({namespace, *(each.pod.namespace for each in idle)})
         of_others = min(of_others, budget * (namespaces - 1) // namespaces)
     else:
@@ -121,7 +121,7 @@ def _over_budget(
     return Blocked(text, limit=Limit.IDLE_BUDGET)
 
 
-def budget_holds(state: NodeState, namespace: str, empty_launchers: int) -> bool:
+def fits_budget(state: NodeState, namespace: str, empty_launchers: int) -> bool:
     """Whether the idle memory budget has room for so many of the namespace's empty launchers."""
     if state.idle_memory_budget is None:
         return True
@@ -133,8 +133,8 @@ def budget_holds(state: NodeState, namespace: str, empty_launchers: int) -> bool
     return needed <= state.idle_memory_budget
 
 
-def is_declared(worth: Worth | None) -> bool:
-    return worth is not None and worth.tier >= Tier.STAGED_DECLARED
+def is_declared(score: Score | None) -> bool:
+    return score is not None and score.tier >= Tier.STAGED_DECLARED
 
 
 def most_sleepers(desired: DesiredSpares, state: NodeState) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
-from controller.allocation.capacity import NO_WORTH, Tier, Worth
+from controller.allocation.capacity import NO_SCORE, Score, Tier
 from controller.allocation.fit import is_being_emptied
 from controller.allocation.preloading.desired import DesiredSpares, SpareId, desired_spares
 from controller.model.names import Ref
@@ -18,7 +18,7 @@ from controller.state.node_state import Generation, InstanceState, LauncherState
 from controller.state.roles import Role
 from controller.state.timers import Timers
 
-Held = tuple[LauncherState, InstanceState]
+HostedInstance = tuple[LauncherState, InstanceState]
 
 
 class Tally(Struct, frozen=True, gc=False):
@@ -26,12 +26,12 @@ class Tally(Struct, frozen=True, gc=False):
 
     available: int = 0
     """How many starts would be hot now."""
-    held: int = 0
+    loaded: int = 0
     """How many starts will be hot once the running preloaders have released their GPUs."""
     loading: int = 0
     """The spares that running loads will add."""
     sleepers: int = 0
-    covers: int = 0
+    covered_nodes: int = 0
     """How many nodes with a device plugin have the model on most of their GPUs."""
 
     def plus(self, other: "Tally", sign: int = 1) -> "Tally":
@@ -43,7 +43,7 @@ NO_TALLY = Tally()
 
 
 class Ranking(NamedTuple):
-    worths: dict[str, Worth]
+    scores: dict[str, Score]
     """By the launcher's UID."""
     auto_memory: int
     """The memory that the node's spares of `auto` take."""
@@ -88,7 +88,7 @@ class SpareIndex:
     def is_short(self, desired: DesiredSpares) -> bool:
         """Whether the model needs another load, beyond those that are running."""
         total = self.total(desired.id)
-        return total.held + total.loading < desired.wanted
+        return total.loaded + total.loading < desired.wanted
 
     def touch(self, models: Iterable[Ref]) -> None:
         self._dirty.update(models)
@@ -124,7 +124,7 @@ class SpareIndex:
                 put(self._totals, spares, None if total == NO_TALLY else total)
                 self.changed.add(spares)
                 is_plugin = state is not None and state.gpus.assignment is not GpuAssignment.DRA
-                has_begun = is_plugin and tally.sleepers > 0 and not tally.held
+                has_begun = is_plugin and tally.sleepers > 0 and not tally.loaded
                 index(self.begun, spares, node, has_begun)
         is_open = state and not (state.node.draining or is_being_emptied(state.node))
         old_configs, new_configs = self._configs.get(node, ()), tuple(configs) if is_open else ()
@@ -159,7 +159,7 @@ class SpareIndex:
         A model's k-th sleeper has 1/k of the model's value. Where one spare needs a sleeper on each
         of a node's GPUs, those sleepers share one k.
         """
-        worths, auto_memory = dict[str, Worth](), 0
+        scores, auto_memory = dict[str, Score](), 0
         is_dra = state.gpus.assignment is GpuAssignment.DRA
         for spares, instances in _by_spares(state).items():
             if (model := self._cluster.inventory.server_configs.get(spares.model)) is None:
@@ -167,9 +167,9 @@ class SpareIndex:
             own = self._tallies.get(state.node.name, {}).get(spares, NO_TALLY)
             elsewhere, desired = self.total(spares).plus(own, -1), self.desired.get(spares)
             usable = _spare_sleepers(state, desired, instances)
-            lacking = desired.wanted - elsewhere.held if desired else 0
-            is_cover = not is_dra and covers(state, instances)
-            is_one_spare = is_cover or (not is_dra and state.gpus.hot_starts(usable) > 0)
+            lacking = desired.wanted - elsewhere.loaded if desired else 0
+            is_covered = not is_dra and is_on_most_gpus(state, instances)
+            is_one_spare = is_covered or (not is_dra and state.gpus.hot_starts(usable) > 0)
             value, seen = self._cluster.profiles.value(model, now), set[tuple[str, ...]]()
             for launcher, instance in sorted(instances, key=lambda x: _best_first(state, x)):
                 if not instance.asleep or instance.wake_failed or instance.gpus in seen:
@@ -181,20 +181,20 @@ class SpareIndex:
                     tier = self._tier(desired)
                     if is_free:
                         lacking -= 1
-                    if not (desired.declared or desired.staged or is_cover):
+                    if not (desired.declared or desired.staged or is_covered):
                         auto_memory += instance.size.amount
                 if spares.model in state.awaited and not spares.staged:
                     tier = Tier.AWAITED
-                k = elsewhere.covers + 1 if is_cover else elsewhere.sleepers + len(seen)
-                before = worths.get(launcher.pod.uid, NO_WORTH)
-                worths[launcher.pod.uid] = Worth(max(tier, before.tier), before.value + value / k)
+                k = elsewhere.covered_nodes + 1 if is_covered else elsewhere.sleepers + len(seen)
+                before = scores.get(launcher.pod.uid, NO_SCORE)
+                scores[launcher.pod.uid] = Score(max(tier, before.tier), before.value + value / k)
             if desired and not (desired.declared or desired.staged):
                 # A model on most GPUs counts as on all, so that its spare can be completed.
                 loads = sum(launcher.role is Role.LOADING for launcher, _ in instances)
                 auto_memory += (
-                    state.gpus.count if is_cover else loads
+                    state.gpus.count if is_covered else loads
                 ) * desired.profile.size.amount
-        return Ranking(worths, auto_memory)
+        return Ranking(scores, auto_memory)
 
     def _tier(self, desired: DesiredSpares) -> Tier:
         if desired.declared:
@@ -221,18 +221,20 @@ class SpareIndex:
     def _tally(self, state: NodeState) -> Iterator[tuple[SpareId, Tally]]:
         gpus, loading = state.gpus, self._loading(state)
         is_dra, by_spares = gpus.assignment is GpuAssignment.DRA, _by_spares(state)
-        unheld = gpus.free - sum(pod.job.gpus for pod in state.preloaders if pod.is_active)
+        unused = gpus.free - sum(pod.job.gpus for pod in state.preloaders if pod.is_active)
         for spares in by_spares.keys() | loading.keys():
             desired, instances = self.desired.get(spares), by_spares.get(spares, [])
             usable = _spare_sleepers(state, desired, instances)
-            held = available = gpus.hot_starts(usable) if usable else 0
-            if held and state.preloaders:
+            loaded = available = gpus.hot_starts(usable) if usable else 0
+            if loaded and state.preloaders:
                 clear = [each for each in usable if gpus.preloading.isdisjoint(each.gpus)]
                 needs = len(usable[0].gpus)
-                available = gpus.hot_starts(clear) if is_dra else min(held, max(unheld, 0) // needs)
+                available = (
+                    gpus.hot_starts(clear) if is_dra else min(loaded, max(unused, 0) // needs)
+                )
             sleepers = len({each.gpus for _, each in instances if each.asleep})
-            is_cover = not is_dra and covers(state, instances)
-            yield spares, Tally(available, held, loading[spares], sleepers, int(is_cover))
+            is_covered = not is_dra and is_on_most_gpus(state, instances)
+            yield spares, Tally(available, loaded, loading[spares], sleepers, int(is_covered))
 
     def _loading(self, state: NodeState) -> Counter[SpareId]:
         """Counts the spares being loaded. Skips terminating Pods, which linger on a dead node."""
@@ -248,7 +250,7 @@ class SpareIndex:
 
 
 def usable_sleepers(
-    state: NodeState, desired: DesiredSpares, instances: Iterable[Held]
+    state: NodeState, desired: DesiredSpares, instances: Iterable[HostedInstance]
 ) -> list[InstanceState]:
     """Returns the model's sleepers that a requester could wake, if it were given their GPUs."""
     if not desired.allows(state.node):
@@ -263,7 +265,7 @@ def usable_sleepers(
 
 
 def _spare_sleepers(
-    state: NodeState, desired: DesiredSpares | None, instances: Iterable[Held]
+    state: NodeState, desired: DesiredSpares | None, instances: Iterable[HostedInstance]
 ) -> list[InstanceState]:
     """Returns the usable sleepers, unless a fault of the node keeps requesters from them."""
     if desired is None or desired.model.namespace in state.faults:
@@ -271,7 +273,7 @@ def _spare_sleepers(
     return usable_sleepers(state, desired, instances)
 
 
-def instances_of(state: NodeState, spares: SpareId) -> list[Held]:
+def instances_of(state: NodeState, spares: SpareId) -> list[HostedInstance]:
     generation = Generation.STAGED if spares.staged else Generation.LIVE
     return [
         (launcher, instance)
@@ -282,8 +284,8 @@ def instances_of(state: NodeState, spares: SpareId) -> list[Held]:
     ]
 
 
-def _by_spares(state: NodeState) -> dict[SpareId, list[Held]]:
-    found: dict[SpareId, list[Held]] = {}
+def _by_spares(state: NodeState) -> dict[SpareId, list[HostedInstance]]:
+    found: dict[SpareId, list[HostedInstance]] = {}
     for launcher in state.launchers:
         if launcher.generation is not Generation.OLD and launcher.role is not Role.ENDING:
             staged = launcher.generation is Generation.STAGED
@@ -293,15 +295,15 @@ def _by_spares(state: NodeState) -> dict[SpareId, list[Held]]:
     return found
 
 
-def covers(state: NodeState, instances: list[Held]) -> bool:
+def is_on_most_gpus(state: NodeState, instances: list[HostedInstance]) -> bool:
     """Whether the model is loaded, or being loaded, on more than half of the node's GPUs."""
     singles = {each.gpus for _, each in instances if len(each.gpus) == 1}
     unplaced = sum(not each.gpus for _, each in instances)
     return 2 * (len(singles) + unplaced) > state.gpus.count
 
 
-def _best_first(state: NodeState, held: Held) -> tuple[bool, bool, int, str]:
-    launcher, instance = held
+def _best_first(state: NodeState, hosted: HostedInstance) -> tuple[bool, bool, int, str]:
+    launcher, instance = hosted
     is_in_reach = launcher.pod.idle and launcher.pod.ready
     is_free = state.gpus.is_surely_free(instance)
     return not is_in_reach, not is_free, -instance.last_used, launcher.pod.name

@@ -92,7 +92,7 @@ class Stagings:
         pending, searches = "", 0
         for desired in self._candidates(config, now):
             live = index.total(SpareId(desired.model.ref))
-            if index.total(desired.id).held >= min(desired.wanted, live.held + live.loading):
+            if index.total(desired.id).loaded >= min(desired.wanted, live.loaded + live.loading):
                 continue
             if desired.declared and (failure := self._failure(desired)):
                 return StagedLoads(failure=failure)

@@ -8,7 +8,7 @@ import math
 
 from msgspec import structs
 
-from controller.allocation.giving_way import NodePods
+from controller.allocation.preemption import NodePods
 from controller.engine.context import Context, LogLine, Retry
 from controller.engine.scheduling.scheduler import Work
 from controller.engine.writes import Lane, ListPods, Outcome, Priority, Subject, Write

@@ -43,7 +43,7 @@ def build_snapshot(
         target=allocator.target(key),
         sleepers=len(sleepers),
         sleep_memory=sum(cluster.profiles.size(config, each.digest).amount for each in sleepers),
-        held={each.uid: cluster.profiles.held_by(each) for each in with_models},
+        instance_memory={each.uid: cluster.profiles.memory_of(each) for each in with_models},
         loads=_loads(key, launchers, cluster),
         steering=_steering(key, launchers, cluster) if cluster.is_steered(key) else None,
         rollout_denial=pacer.denial(key, staged=False),

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from controller.allocation.account import Claim, NodeAccount
-from controller.allocation.fit import fits, holds_any, lacked_on_node
+from controller.allocation.account import KeyUsage, NodeAccount
+from controller.allocation.fit import fits, lacked_on_node, requests_any
 from controller.allocation.reasons import DeleteReason
 from controller.model import names
 from controller.model.occupants import Occupant, anti_affinity_in
@@ -47,9 +47,9 @@ class Guess(NamedTuple):
 
 
 @dataclass
-class GivingWay:
+class Preemption:
     victims: dict[Launcher, DeleteReason] = field(default_factory=dict)
-    claimant: Launcher | None = None
+    preemptor: Launcher | None = None
     """The first launcher for which room is kept."""
     for_requester: bool = False
     asks: bool = False
@@ -69,7 +69,7 @@ class _Question(NamedTuple):
     now: float
 
 
-def make_room(
+def preempt(
     account: NodeAccount,
     displaced: list[Launcher],
     pods: NodePods | None,
@@ -77,21 +77,21 @@ def make_room(
     now: float,
     *,
     across_namespaces: bool,
-) -> GivingWay:
+) -> Preemption:
     """Picks victims for the node's unschedulable launchers.
 
     `displaced` are the launchers that have lost their place in the memory budget.
     """
-    question, answer = _Question(account, displaced, across_namespaces, pods, now), GivingWay()
+    question, answer = _Question(account, displaced, across_namespaces, pods, now), Preemption()
     listed = pods.occupants or {} if pods else {}
     known = {x.uid: _occupant(x, listed) for x in account.launchers() if _takes_room(x)}
     others = {uid: x for uid, x in listed.items() if pods and uid not in pods.launchers}
     present = {uid: x for uid, x in (others | known).items() if not _is_leaving(x, now)}
     leaving = [x.ends_at or 0 for x in (others | known).values() if _is_leaving(x, now)]
 
-    for claim, claimant, for_requester in _claimants(account):
-        newcomer = _newcomer(claim, claimant)
-        candidates = dict(_candidates(question, claim, claimant, for_requester))
+    for usage, preemptor, for_requester in _preemptors(account):
+        newcomer = _newcomer(usage, preemptor)
+        candidates = dict(_candidates(question, usage, preemptor, for_requester))
         removable = [each for each in candidates if each.uid in present]
         staying = {uid: x for uid, x in present.items() if uid not in {y.uid for y in removable}}
         if not fits(newcomer, account.node, [x for uid, x in staying.items() if uid not in others]):
@@ -103,8 +103,8 @@ def make_room(
             answer.wake_at += (ends_at + OVERDUE_SECONDS for ends_at in leaving)
         if not fits(newcomer, account.node, staying.values()):
             continue
-        if answer.claimant is None and claimant not in claim.staged:
-            answer.claimant, answer.for_requester = claimant, for_requester
+        if answer.preemptor is None and preemptor not in usage.staged:
+            answer.preemptor, answer.for_requester = preemptor, for_requester
         if pods is None or (pods.occupants is None and not for_requester):
             answer.unproven |= bool(pods and removable)
             continue
@@ -117,7 +117,7 @@ def make_room(
             else:
                 victims.append(launcher)
         if pods.occupants is None and not (victims or leaving or answer.guess):
-            victims = _guessed(claimant, removable, guess, answer, now)
+            victims = _guessed(preemptor, removable, guess, answer, now)
         if victims and pods.occupants is not None and now >= pods.at + _FRESH_SECONDS:
             answer.needs_list = True
             break
@@ -128,13 +128,13 @@ def make_room(
     return answer
 
 
-def _claimants(account: NodeAccount) -> list[tuple[Claim, Launcher, bool]]:
+def _preemptors(account: NodeAccount) -> list[tuple[KeyUsage, Launcher, bool]]:
     """Returns the launchers that lack room, each with whether a requester waits for it."""
     pending = [
-        (claim, launcher, rank == 0, rank)
-        for claim in account.claims.values()
+        (usage, launcher, rank == 0, rank)
+        for usage in account.usages.values()
         for rank, launchers in enumerate(
-            ([*claim.view.bound, *claim.needed], claim.current, claim.staged)
+            ([*usage.view.bound, *usage.needed], usage.current, usage.staged)
         )
         for launcher in launchers
         if launcher.unschedulable and lacked_on_node(launcher.unschedulable)
@@ -144,41 +144,45 @@ def _claimants(account: NodeAccount) -> list[tuple[Claim, Launcher, bool]]:
 
 
 def _candidates(
-    question: _Question, own: Claim, claimant: Launcher, for_requester: bool
+    question: _Question, own: KeyUsage, preemptor: Launcher, for_requester: bool
 ) -> Iterator[tuple[Launcher, DeleteReason]]:
     """Yields the launchers that the preemptor outranks, in the order in which they should go."""
-    is_staged, found = claimant in own.staged, []
-    for claim in question.account.claims.values():
-        revision = claim.view.state.revision
-        if not (revision and revision.usable) or (claim.untouchable and not for_requester):
+    is_staged, found = preemptor in own.staged, []
+    for usage in question.account.usages.values():
+        revision = usage.view.state.revision
+        if not (revision and revision.usable) or (usage.untouchable and not for_requester):
             continue
-        displaced = [] if is_staged else [x for x in claim.current if x in question.displaced]
+        displaced = [] if is_staged else [x for x in usage.current if x in question.displaced]
         lists = [(displaced, 2, DeleteReason.OVER_BUDGET)]
-        if question.across_namespaces or claim.key.namespace == own.key.namespace:
-            for_old = DeleteReason.NO_ROOM if claim is own else DeleteReason.GAVE_WAY
-            lists.append((claim.replaced, 0, for_old))
+        if question.across_namespaces or usage.key.namespace == own.key.namespace:
+            for_old = DeleteReason.NO_ROOM if usage is own else DeleteReason.GAVE_WAY
+            lists.append((usage.replaced, 0, for_old))
             if not is_staged:
-                lists.append((claim.staged, 1, DeleteReason.GAVE_WAY))
-            if for_requester or (claim is own and not is_staged):
-                lists.append((claim.old, 2, for_old))
+                lists.append((usage.staged, 1, DeleteReason.GAVE_WAY))
+            if for_requester or (usage is own and not is_staged):
+                lists.append((usage.old, 2, for_old))
             if for_requester:
                 lists.append(
-                    ([x for x in claim.current if x not in displaced], 3, DeleteReason.GAVE_WAY)
+                    ([x for x in usage.current if x not in displaced], 3, DeleteReason.GAVE_WAY)
                 )
         for launchers, rank, why in lists:
             for position, launcher in enumerate(reversed(launchers)):
                 # Old launchers go in the order of their templates, whatever their value.
-                order = (position if launchers is claim.old else 0, claim.view.worth(launcher))
+                order = (position if launchers is usage.old else 0, usage.view.value(launcher))
                 found.append(((rank, order), launcher, why))
     return ((launcher, why) for _, launcher, why in sorted(found, key=lambda each: each[0]))
 
 
 def _guessed(
-    claimant: Launcher, removable: list[Launcher], last: Guess | None, answer: GivingWay, now: float
+    preemptor: Launcher,
+    removable: list[Launcher],
+    last: Guess | None,
+    answer: Preemption,
+    now: float,
 ) -> list[Launcher]:
     """Guesses at most one victim, when Pods that we may not list take the preemptor's room."""
-    lacking = lacked_on_node(claimant.unschedulable)
-    holders = [each for each in removable if holds_any(each, lacking)]
+    lacking = lacked_on_node(preemptor.unschedulable)
+    holders = [each for each in removable if requests_any(each, lacking)]
     victims = [each for each in holders if last and each.uid == last.victim]
     answer.guess = last if last and (victims or not last.victim) else Guess(now)
     if not victims and holders and now >= answer.guess.at + _SCHEDULER_RETRY_SECONDS:
@@ -187,11 +191,11 @@ def _guessed(
     return victims
 
 
-def _newcomer(claim: Claim, launcher: Launcher) -> Occupant:
+def _newcomer(usage: KeyUsage, launcher: Launcher) -> Occupant:
     """Describes an unscheduled launcher as an occupant, with its template's anti-affinity."""
-    template = claim.staging.template if claim.staging and launcher in claim.staged else None
+    template = usage.staging.template if usage.staging and launcher in usage.staged else None
     known = _occupant(launcher, {})
-    if (template := template or claim.view.template) is None:
+    if (template := template or usage.view.template) is None:
         return known
     labels = {**template.pod["metadata"]["labels"], **known.labels}
     terms = anti_affinity_in(template.pod["spec"].get("affinity", {}))
