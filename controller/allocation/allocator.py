@@ -72,7 +72,7 @@ class Allocator:
         self._policies_changed = True
         self.sleepers.index.touch(self._cluster.inventory.server_configs)
 
-    def take_up(self, served: str, *, gives_grace: bool) -> None:
+    def start_serving(self, served: str, *, gives_grace: bool) -> None:
         self.touch_nodes(self._cluster.types.nodes)
         if gives_grace and self._cluster.types.nodes:
             self._new_to[served] = set(self._cluster.types.nodes)

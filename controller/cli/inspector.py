@@ -26,7 +26,7 @@ from controller.engine.changes import AssumedDryRun, Change, Lead
 from controller.engine.context import Setup
 from controller.engine.driver import run_until_idle
 from controller.engine.engine import Engine
-from controller.engine.term import Term
+from controller.engine.leader_loop import LeaderLoop
 from controller.model import names
 from controller.model.names import Key, Ref
 from controller.model.requesters import Requester
@@ -115,18 +115,18 @@ class Inspector:
             self._assume_empty_launchers_are_reserved()
 
     @property
-    def term(self) -> Term:
-        assert self.engine.term
-        return self.engine.term
+    def leader_loop(self) -> LeaderLoop:
+        assert self.engine.leader_loop
+        return self.engine.leader_loop
 
     @property
     def counts(self) -> CountIndex:
         """As `decide` last left them."""
-        return self.term.context.counts
+        return self.leader_loop.context.counts
 
     @property
     def room(self) -> SleeperRoom:
-        return self.term.context.allocator.sleepers
+        return self.leader_loop.context.allocator.sleepers
 
     def node_states(self) -> list[NodeState]:
         """Returns the nodes that have or want launchers of ours. Call `decide` first."""
@@ -148,7 +148,7 @@ class Inspector:
         """A dry run is a create, so where the leader has saved none we take it that one passes."""
         cluster = self.cluster
         for config, revision in list(cluster.revisions.items()):
-            if revision.untried and self.term.synced(config[0]):
+            if revision.untried and self.leader_loop.synced(config[0]):
                 accepted = structs.replace(revision.dry_run, verdict=DryRunResult.ACCEPTED)
                 dry_run = await self._admitted(config) or accepted
                 if cluster.revisions.get(config) is revision:
@@ -157,7 +157,7 @@ class Inspector:
     def decide(self) -> dict[Key, Decision]:
         """Runs the engine until it is idle, and returns the plan of every key."""
         run_until_idle(self.engine, now := self.clock.now(), raises=False)
-        decision = self.term.launchers.decision
+        decision = self.leader_loop.launchers.decision
         keys = (key for key in self.cluster.keys() if self.shows(key.namespace))  # noqa: SIM118
         self.decisions = {key: decision(key, now) for key in sorted(keys)}
         return self.decisions
@@ -205,7 +205,7 @@ class Inspector:
 
     def decision(self, key: Key) -> Decision:
         """Also for a key that wants and has nothing. Call `decide` first."""
-        return self.decisions.get(key) or self.term.launchers.decision(key, self.clock.now())
+        return self.decisions.get(key) or self.leader_loop.launchers.decision(key, self.clock.now())
 
     def is_ready(self) -> bool:
         return pool_is_ready(
@@ -236,7 +236,7 @@ class Inspector:
                 empties = [x.pod for x in idle if x.is_empty and not x.pod.preloader]
                 if len(empties) <= min(EMPTY_LAUNCHERS, index.states[node].gpus.free):
                     continue
-                actions = self.term.launchers.decision(pool.key, now).plan.actions
+                actions = self.leader_loop.launchers.decision(pool.key, now).plan.actions
                 if any(isinstance(x, Delete) and x.launcher in empties for x in actions):
                     self.room.pools.reserved[pool] = len(empties)
                     self.room.queue.touched.add(node)

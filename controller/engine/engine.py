@@ -21,7 +21,7 @@ from controller.engine.changes import (
     halts_for,
 )
 from controller.engine.context import LogLine, Setup
-from controller.engine.term import Term
+from controller.engine.leader_loop import LeaderLoop
 from controller.engine.writes import Outcome, Write
 from controller.model.configs import Config
 from controller.model.devices import DeviceClaim, DeviceClass, ResourceSlice
@@ -54,7 +54,7 @@ class Engine:
     def __init__(self, options: Options, setup: Setup | None = None) -> None:
         self.setup = setup or Setup()
         self.cluster = Cluster(options, self.setup.served)
-        self.term: Term | None = None
+        self.leader_loop: LeaderLoop | None = None
         """The state that exists only while we lead.
 
         Without it the engine only keeps its indexes.
@@ -62,9 +62,9 @@ class Engine:
 
     def apply(self, change: Change, now: float) -> None:
         """Indexes a change, and marks what it may affect for planning."""
-        cluster, term = self.cluster, self.term
-        if term:
-            term.scheduler.advance(now)
+        cluster, leader_loop = self.cluster, self.leader_loop
+        if leader_loop:
+            leader_loop.scheduler.advance(now)
         match change:
             case Changed(old, new):
                 try:
@@ -73,52 +73,56 @@ class Engine:
                     self._halt((old, new), error, now)
             case Listed(namespaces):
                 cluster.set_listed(namespaces)
-                if term:
-                    term.lists_changed(set(), now)
+                if leader_loop:
+                    leader_loop.lists_changed(set(), now)
             case Availability(api, namespace, problem):
                 affected = cluster.apply_availability(api, namespace, problem)
-                if term and affected is not None:
-                    term.lists_changed(affected, now)
+                if leader_loop and affected is not None:
+                    leader_loop.lists_changed(affected, now)
             case Rewound():
                 keys = cluster.rewind()
-                if term:
-                    term.statuses.forget_writes()
-                    term.lists_changed(keys, now)
+                if leader_loop:
+                    leader_loop.statuses.forget_writes()
+                    leader_loop.lists_changed(keys, now)
             case Lead() | Resign():
-                self.term = None
+                self.leader_loop = None
                 self._follow_schedules(now)
                 cluster.forget_leaders_state()
-                self.term = Term(self.setup, cluster, change, now) if type(change) is Lead else None
+                self.leader_loop = (
+                    LeaderLoop(self.setup, cluster, change, now) if type(change) is Lead else None
+                )
             case AssumedDryRun(config, dry_run):
                 keys = cluster.apply_dry_run(config, dry_run)
-                if term:
-                    term.launchers.templates_changed(keys)
+                if leader_loop:
+                    leader_loop.launchers.templates_changed(keys)
 
     def step(self, now: float, most_writes: int = sys.maxsize) -> Step:
         """Does a bounded slice of work: fires timers, allocates, plans, and hands out writes."""
-        if self.term is None:
+        if self.leader_loop is None:
             return Step([], [], [])
         self._follow_schedules(now)
-        writes, context = self.term.step(now, most_writes), self.term.context
-        self.term.log_halts()
+        writes, context = self.leader_loop.step(now, most_writes), self.leader_loop.context
+        self.leader_loop.log_halts()
         step = Step(writes, context.events, context.log)
         context.events, context.log = [], []
         return step
 
     def record(self, outcome: Outcome, now: float) -> None:
         """Records the outcome of a write that the current leader loop handed out."""
-        assert self.term
+        assert self.leader_loop
         if isinstance(outcome.pod, Launcher):
             outcome = structs.replace(outcome, pod=self.cluster.fma.identified(outcome.pod))
-        self.term.record(outcome, now)
+        self.leader_loop.record(outcome, now)
 
     def next_wake(self) -> float | None:
         """Returns when `step` is due, if nothing is applied or recorded before."""
-        moments = (self.term.next_wake(), self.cluster.windows.first()) if self.term else ()
+        moments = (
+            (self.leader_loop.next_wake(), self.cluster.windows.first()) if self.leader_loop else ()
+        )
         return earliest(moments)
 
     def _apply_change(self, old: Record | None, new: Record | None, now: float) -> None:
-        cluster, term = self.cluster, self.term
+        cluster, leader_loop = self.cluster, self.leader_loop
         if isinstance(old, Launcher):
             old = cluster.occupancy.launcher(old.key, old.uid) or old
         if isinstance(new, Launcher):
@@ -126,11 +130,11 @@ class Engine:
         judged = cluster.pods.judge_node(old, new, now)
         both = old and new and type(old) is not type(new)
         for before, after in ((old, None), (None, new)) if both else ((old, new),):
-            if term:
-                term.observe(before, after, now)
+            if leader_loop:
+                leader_loop.observe(before, after, now)
             keys = self._index(before, after, now) | judged
-            if term:
-                term.changed(before, after, keys, now)
+            if leader_loop:
+                leader_loop.changed(before, after, keys, now)
             else:
                 cluster.inventory.take_revalued()
                 cluster.history.relearnt.clear()

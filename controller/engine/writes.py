@@ -30,7 +30,7 @@ class Priority(IntEnum):
     """Last, so that neither a failing key nor housekeeping delays a launcher."""
 
 
-class Lane(StrEnum):
+class QueueName(StrEnum):
     """The write queues. Each has its own slots, so a hung webhook blocks only one kind of write."""
 
     LAUNCHERS = "write"
@@ -47,7 +47,7 @@ class Lane(StrEnum):
 class Subject(Struct, frozen=True, gc=False):
     """An object that the engine reconciles, other than a key's launchers."""
 
-    lane: Lane
+    queue: QueueName
     namespace: str
     name: str
 
@@ -60,8 +60,8 @@ Scope = Key | Subject
 """What a change or a timer makes dirty. Each has at most one write under way."""
 
 
-def lane_of(scope: Scope) -> Lane:
-    return Lane.LAUNCHERS if isinstance(scope, Key) else scope.lane
+def queue_of(scope: Scope) -> QueueName:
+    return QueueName.LAUNCHERS if isinstance(scope, Key) else scope.queue
 
 
 class TryPod(Struct, frozen=True):

@@ -22,7 +22,7 @@ from cache.credentials import Credentials
 from controller.engine.context import Setup
 from controller.engine.engine import Engine
 from controller.engine.scheduling.scheduler import PLAN_QUEUE, Scheduler
-from controller.engine.writes import Lane
+from controller.engine.writes import QueueName
 from controller.model.names import PROGRAM
 from controller.reporting.device_classes import writer_name
 from controller.runtime.client_identity import user_agent
@@ -154,23 +154,23 @@ class Controller:
 
     def _collect(self) -> Iterator[Metric]:
         families, leadership = Families(self._settings.spans_namespaces), self.leadership
-        cluster, term = self.engine.cluster, self.engine.term
+        cluster, leader_loop = self.engine.cluster, self.engine.leader_loop
         yield from families.process(cluster, leading=leadership is not None)
         watched = (i for i in self.caches.informers if i.complete or i in self.caches.required)
         yield from families.watches(watched, self._clock.monotonic())
-        yield from families.work(term, self._clock.now())
-        if term and term.assessed:
-            yield from families.pool(cluster, term.context.counts, self._clock.now())
-            yield from families.starts(cluster, term.starts)
-            yield from families.models(cluster, term.starts, self._clock.now())
-            yield from families.spares(cluster, term)
+        yield from families.work(leader_loop, self._clock.now())
+        if leader_loop and leader_loop.assessed:
+            yield from families.pool(cluster, leader_loop.context.counts, self._clock.now())
+            yield from families.starts(cluster, leader_loop.starts)
+            yield from families.models(cluster, leader_loop.starts, self._clock.now())
+            yield from families.spares(cluster, leader_loop)
 
     def _dump(self) -> dict[str, object]:
-        term = self.engine.term
+        leader_loop = self.engine.leader_loop
         return {
             "leader": self.leadership is not None,
             "problems": self.problems(),
-            "queues": _queues(term.scheduler) if term else {},
+            "queues": _queues(leader_loop.scheduler) if leader_loop else {},
             "unobserved_writes": len(self.engine.cluster.pod_writes),
             "caches": {
                 str(informer.scope): {
@@ -192,7 +192,7 @@ def _queues(scheduler: Scheduler) -> dict[str, object]:
         return {"count": len(listed), "first": [str(each) for each in listed[:100]]}
 
     queues = {PLAN_QUEUE: {"ready": iter(scheduler.dirty)}}
-    queues |= {lane.value: scheduler.scopes_in(lane) for lane in Lane}
+    queues |= {queue.value: scheduler.scopes_in(queue) for queue in QueueName}
     return {name: {k: summary(x) for k, x in parts.items()} for name, parts in queues.items()}
 
 

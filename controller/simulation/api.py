@@ -56,18 +56,18 @@ class Api:
         """Whether the engine may list a node's Pods."""
         self.measure: Callable[[Launcher], int] | None = None
         """The metrics API, if there is one."""
-        self._store, self._agenda, self._patch_lag = store, store.agenda, patch_lag
+        self._store, self._clock, self._patch_lag = store, store.clock, patch_lag
 
     def send(self, write: Write) -> None:
-        term = self._agenda.engine.term
+        leader_loop = self._clock.engine.leader_loop
 
         def answer() -> None:
             outcome = self.outcome_of(write)
-            if self._agenda.engine.term is term:
-                self._agenda.engine.record(outcome, self._agenda.now)
+            if self._clock.engine.leader_loop is leader_loop:
+                self._clock.engine.record(outcome, self._clock.now)
 
         if self._patch_lag and isinstance(write.request, Patch | PatchSelector):
-            self._agenda.after(self._patch_lag, answer)
+            self._clock.after(self._patch_lag, answer)
         else:
             answer()
 
@@ -94,14 +94,14 @@ class Api:
                 return showing(pod=store.launchers.get(name))
             case PutGroup(existing, members):
                 name = existing.name if existing else write.name
-                group = PodGroup(write.key, name, "", self._agenda.number(), members)
+                group = PodGroup(write.key, name, "", self._clock.number(), members)
                 return Outcome(write, group=store.put(group))
             case DeleteGroup(group):
                 store.remove(group)
             case CreatePreloader():
                 text = body["metadata"]["annotations"][names.PRELOAD_JOB]
                 job = msgspec.json.decode(text, type=Job)
-                store.put(Preloader(namespace, job.name, job, self._agenda.now, job.name))
+                store.put(Preloader(namespace, job.name, job, self._clock.now, job.name))
             case DeletePreloader():
                 self._delete_preloader(store.get(Preloader, namespace, write.name))
             case PatchSelector():
@@ -109,7 +109,7 @@ class Api:
             case ListPods() if self.may_list:
                 return Outcome(write, occupants=store.pods_on(write.name))
             case ReadMemory(launcher) if self.measure and launcher.name in store.launchers:
-                return Outcome(write, memory=self.measure(launcher), sampled_at=self._agenda.now)
+                return Outcome(write, memory=self.measure(launcher), sampled_at=self._clock.now)
             case ReadMemory() if self.measure:
                 return Outcome(write, _CONFLICT)
             case ListPods() | ReadMemory():
@@ -117,14 +117,14 @@ class Api:
             case PutBudget(existing) if existing and not body:
                 store.remove(existing)
             case PutBudget():
-                given = {"namespace": namespace, "resourceVersion": str(self._agenda.number())}
+                given = {"namespace": namespace, "resourceVersion": str(self._clock.number())}
                 stamped = body | {"metadata": body["metadata"] | given}
                 if budget := decode_budget(msgspec.json.encode(stamped)):
                     store.put(budget)
             case ReadColumns():
                 return Outcome(write, columns=("Wanted",))
             case PatchStatus():
-                return Outcome(write, status=body["status"], version=self._agenda.number())
+                return Outcome(write, status=body["status"], version=self._clock.number())
         return Outcome(write)
 
     def _create(self, write: Write, body: Json) -> Outcome:
@@ -145,7 +145,7 @@ class Api:
     def _select(self, old: DeviceClass | None, body: Json) -> None:
         if old:
             expression = body["spec"]["selectors"][0]["cel"]["expression"]
-            writer, version = body["metadata"]["annotations"][names.WRITER], self._agenda.number()
+            writer, version = body["metadata"]["annotations"][names.WRITER], self._clock.number()
             self._store.update(old, version=version, expressions=(expression,), writer=writer)
 
 

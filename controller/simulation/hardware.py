@@ -101,14 +101,14 @@ class Hardware:
             self.overfull.add(name)
         if memory > max(0.9 * allocatable - others, 0):
             passed.append(MEMORY)
-        before, now = self._excess_since.get(name, {}), self._store.agenda.now
+        before, now = self._excess_since.get(name, {}), self._store.clock.now
         self._longest_excess = max(self._longest_excess, now - min(before.values(), default=now))
         self._excess_since[name] = {limit: before.get(limit, now) for limit in passed}
 
     def longest_excess(self) -> float:
         """Returns the most seconds for which a GPU or a node has stayed past its limit."""
         lasting = (since for each in self._excess_since.values() for since in each.values())
-        return max(self._longest_excess, self._store.agenda.now - min(lasting, default=math.inf))
+        return max(self._longest_excess, self._store.clock.now - min(lasting, default=math.inf))
 
     def _watch(self, old: Record | None, new: Record | None) -> None:
         if isinstance(new, ServerConfig):

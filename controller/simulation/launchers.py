@@ -14,10 +14,10 @@ from controller.model.nodes import Node
 from controller.model.placements import Placement
 from controller.model.pods import Launcher, Models
 from controller.sandbox.instances import Instance, State, signature
-from controller.simulation.agenda import Gauge
 from controller.simulation.hardware import GIB, Hardware, Model
 from controller.simulation.scheduler import keeps_off, placement_in, refusal, unselective
 from controller.simulation.store import Store
+from controller.simulation.virtual_clock import Gauge
 
 _EMPTY_LAUNCHER = GIB * 6 // 10
 
@@ -41,11 +41,11 @@ class LauncherPod:
 class LauncherPods:
     def __init__(self, store: Store, hardware: Hardware, *, any_node: bool) -> None:
         self.by_name: dict[str, LauncherPod] = {}
-        self.number, self.memory = Gauge(store.agenda), Gauge(store.agenda)
+        self.number, self.memory = Gauge(store.clock), Gauge(store.clock)
         self.out_of_memory = 0
         self.on_change: Callable[[str], None] = lambda node: None
         """Told the node of a launcher that becomes Ready, restarts, hides, shows or goes."""
-        self._store, self._agenda, self._hardware = store, store.agenda, hardware
+        self._store, self._clock, self._hardware = store, store.clock, hardware
         self._any_node = any_node
         self._placements: dict[str, Placement] = {}  # by template hash
         store.watchers.append(self._watch)
@@ -67,7 +67,7 @@ class LauncherPods:
         self, pod: LauncherPod, instance: Instance, options: str, then: Callable[[], None]
     ) -> None:
         """Loads an instance, which stops if it does not fit. Calls `then` whatever became of it."""
-        instance = instance._replace(created=self._agenda.now, state="loading")
+        instance = instance._replace(created=self._clock.now, state="loading")
         model = self._hardware.model(Ref(pod.record.namespace, instance.model), options)
 
         def finish() -> None:
@@ -78,7 +78,7 @@ class LauncherPods:
 
         pod.models[instance.id] = model
         self._hold(pod, [*pod.instances, instance])
-        self._agenda.after(model.load, finish)
+        self._clock.after(model.load, finish)
 
     def fits(self, pod: LauncherPod, instance: Instance) -> bool:
         """Whether the other instances leave enough of each of its GPUs for it to be awake."""
@@ -110,10 +110,10 @@ class LauncherPods:
         # The kernel ends the whole container, which starts again empty.
         self.out_of_memory += 1
         self._hold(pod, [])
-        unready = {"ready_since": None, "unready_since": self._agenda.now, "serving": False}
+        unready = {"ready_since": None, "unready_since": self._clock.now, "serving": False}
         self.update(pod, restarts=pod.record.restarts + 1, out_of_memory=True, **unready)
-        self._agenda.after(self._hardware.times.boot, partial(self._boot, pod))
-        self._agenda.after(0, partial(self.on_change, pod.record.node))
+        self._clock.after(self._hardware.times.boot, partial(self._boot, pod))
+        self._clock.after(0, partial(self.on_change, pod.record.node))
 
     def measure(self, launcher: Launcher) -> int:
         """Returns the memory that the metrics API shows for a launcher."""
@@ -135,9 +135,9 @@ class LauncherPods:
         """Starts those of a node's pending launchers that fit it."""
         for pod in [each for each in self.on(node) if each.record.scheduled_at is None]:
             if not (why := self._refusal(pod.record)):
-                now, name = self._agenda.now, pod.record.name
+                now, name = self._clock.now, pod.record.name
                 self.update(pod, unschedulable="", scheduled_at=now, address=name)
-                self._agenda.after(self._hardware.times.boot, partial(self._boot, pod))
+                self._clock.after(self._hardware.times.boot, partial(self._boot, pod))
             elif why != pod.record.unschedulable:
                 self.update(pod, unschedulable=why)
         self.weigh(node)
@@ -154,7 +154,7 @@ class LauncherPods:
         if isinstance(new, Launcher) and isinstance(old, Launcher):
             self.by_name[new.name].record = new
             if old.config_hash != new.config_hash:
-                self._agenda.after(0, partial(self.on_change, new.node))
+                self._clock.after(0, partial(self.on_change, new.node))
         elif isinstance(new, Launcher):
             template = self._store.templates.get(new.uid)
             limit = memory_limit(template) if template else math.inf
@@ -173,7 +173,7 @@ class LauncherPods:
             pod.instances = instances
             pod.pinned = {name: size for name, size in pod.pinned.items() if name in alive}
             self.weigh(pod.record.node)
-            self._agenda.after(self._hardware.times.signature_lag, partial(self._sign, pod))
+            self._clock.after(self._hardware.times.signature_lag, partial(self._sign, pod))
 
     def _sign(self, pod: LauncherPod) -> None:
         stopped = [each.id for each in pod.instances if each.state == "stopped"]
@@ -184,6 +184,6 @@ class LauncherPods:
 
     def _boot(self, pod: LauncherPod) -> None:
         if pod.exists:
-            self.update(pod, ready_since=self._agenda.now, unready_since=None)
-            self._agenda.after(self._hardware.times.signature_lag, partial(self._sign, pod))
+            self.update(pod, ready_since=self._clock.now, unready_since=None)
+            self._clock.after(self._hardware.times.signature_lag, partial(self._sign, pod))
             self.on_change(pod.record.node)

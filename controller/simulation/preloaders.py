@@ -8,12 +8,12 @@ from controller.model.preload_jobs import Report, Result, Status
 from controller.model.preloaders import Preloader
 from controller.model.preloads import LOAD_SECONDS
 from controller.sandbox.instances import Instance
-from controller.simulation.agenda import Gauge
 from controller.simulation.hardware import GIB, Hardware, Model
 from controller.simulation.launchers import LauncherPod, LauncherPods
 from controller.simulation.requesters import Requesters
 from controller.simulation.scheduler import NO_GPUS, Scheduler
 from controller.simulation.store import Store
+from controller.simulation.virtual_clock import Gauge
 
 # For each GPU, a measured sleeper took 3 GiB and this many times what its log says was backed up.
 _PINNED_PER_BACKED_UP = 1.87
@@ -43,11 +43,11 @@ class PreloaderPods:
         requesters: Requesters,
         hardware: Hardware,
     ) -> None:
-        self.held, self.loaded = Gauge(store.agenda), 0
+        self.held, self.loaded = Gauge(store.clock), 0
         self.pods: dict[str, _Pod] = {}  # by UID
         self.node_faults: dict[str, str] = {}
         """What nvidia-smi says on each node on which it fails."""
-        self._store, self._agenda, self._hardware = store, store.agenda, hardware
+        self._store, self._clock, self._hardware = store, store.clock, hardware
         self._launchers, self._scheduler, self._requesters = launchers, scheduler, requesters
         scheduler.on_release = self._schedule
         store.watchers.append(self._watch)
@@ -55,11 +55,11 @@ class PreloaderPods:
     def _watch(self, old: Record | None, new: Record | None) -> None:
         if isinstance(new, Preloader) and not old:
             self.pods[new.uid] = _Pod(new)
-            self._agenda.after(0, self._schedule)
+            self._clock.after(0, self._schedule)
         elif isinstance(new, Preloader):
             pod = self.pods[new.uid]
             if new.terminating and not pod.record.terminating:
-                self._agenda.after(self._hardware.times.stop, partial(self._stop, pod))
+                self._clock.after(self._hardware.times.stop, partial(self._stop, pod))
             pod.record = new
         elif isinstance(old, Preloader):
             # If it was force-deleted, its instances stay as they are.
@@ -75,7 +75,7 @@ class PreloaderPods:
             if pod.gpus:
                 self.held.add(len(pod.gpus))
                 self._store.update(pod.record, scheduled=True, running=True, unschedulable="")
-                self._agenda.after(self._hardware.times.preloader, partial(self._run, pod))
+                self._clock.after(self._hardware.times.preloader, partial(self._run, pod))
             elif not pod.record.unschedulable:
                 self._store.update(pod.record, unschedulable=NO_GPUS)
 
@@ -97,12 +97,12 @@ class PreloaderPods:
                 pod.loads[number] = launcher, wanted
                 instance = Instance(wanted, job.model.port, model=job.model.name, gpus=gpus)
                 self._launchers.load(launcher, instance, job.model.options, then)
-        self._agenda.after(LOAD_SECONDS, partial(self._give_up, pod))
+        self._clock.after(LOAD_SECONDS, partial(self._give_up, pod))
         if not pod.loads:
             self._report(pod)
 
     def _loaded(self, pod: _Pod, number: int) -> None:
-        self._agenda.after(self._hardware.times.sleep, partial(self._sleep, pod, number))
+        self._clock.after(self._hardware.times.sleep, partial(self._sleep, pod, number))
 
     def _sleep(self, pod: _Pod, number: int) -> None:
         if not pod.is_working:
@@ -150,7 +150,7 @@ class PreloaderPods:
             seconds=model.load if model else 0.0,
         )
         self._release(pod)
-        now = self._agenda.now
+        now = self._clock.now
         self._store.update(pod.record, running=False, finished=True, report=report, reported_at=now)
 
     def _release(self, pod: _Pod) -> None:

@@ -60,7 +60,7 @@ class Requesters:
         self.visits: dict[str, Visit] = {}  # by the UID of their latest requester
         self.unserved = self.misses = 0
         self.fma_version = version_named(scenario.options.fma_version)
-        self._store, self._agenda = store, store.agenda
+        self._store, self._clock = store, store.clock
         self._launchers, self._scheduler, self._scenario = launchers, scheduler, scenario
         self._random = Random(f"{scenario.seed} binder")
         self._pending: dict[Placement, deque[Visit]] = {}
@@ -110,7 +110,7 @@ class Requesters:
         return unselective(given) if self._scenario.selects_any_node else given
 
     def _new_pod(self, arrival: Arrival) -> Requester:
-        name, (namespace, model) = f"requester-{self._agenda.number()}", arrival.model
+        name, (namespace, model) = f"requester-{self._clock.number()}", arrival.model
         placement = self.placement(arrival.model, arrival.gpus)
         has_claims = self._scenario.gpu_order == "dra"
         requests = gpu_requests(0 if has_claims or placement.shares_gpus else placement.gpus)
@@ -120,7 +120,7 @@ class Requesters:
     def _create(self, visit: Visit) -> None:
         self.visits[visit.pod.uid] = visit
         if not self._place(visit):
-            now = self._agenda.now
+            now = self._clock.now
             self._store.put(InactiveRequester(visit.pod, now, waiting=NO_GPUS, unschedulable=True))
             self._pending.setdefault(visit.pod.placement, deque()).append(visit)
 
@@ -130,7 +130,7 @@ class Requesters:
         self._create(visit)
 
     def _place(self, visit: Visit) -> bool:
-        pod, now, gpus = visit.pod, self._agenda.now, visit.pod.placement.gpus
+        pod, now, gpus = visit.pod, self._clock.now, visit.pod.placement.gpus
         if (node := self._scheduler.place(pod.model, pod.placement)) is None:
             return False
         if visit.gpu_wait is None:
@@ -155,7 +155,7 @@ class Requesters:
             self._drop_outdated(old, new)
         if isinstance(new, Config | ServerConfig):
             for node in self._on_node:
-                self._agenda.after(0, partial(self._look_at, node))
+                self._clock.after(0, partial(self._look_at, node))
 
     def _drop_outdated(self, old: ServerConfig, new: ServerConfig) -> None:
         """Deletes a model's sleepers if its `modelServerConfig` was edited."""
@@ -206,7 +206,7 @@ class Requesters:
             visit.path = Path.COLD
             return
         else:
-            visit.path, name = Path.COLD, f"launcher-{self._agenda.number()}"
+            visit.path, name = Path.COLD, f"launcher-{self._clock.number()}"
             body = launcher_pod(template, requester.node, requester.node, name, version)
             record = self._store.new_launcher(body, requester.namespace, template)
             self._store.put(structs.replace(record, **bind))
@@ -225,17 +225,17 @@ class Requesters:
             self._launchers.load(pod, new, binding.options, serve)
         elif instance.state == "asleep" and self._launchers.fits(pod, instance):
             self._launchers.set_state(pod, binding.id, "awake")
-            self._agenda.after(pod.models[binding.id].wake, serve)
+            self._clock.after(pod.models[binding.id].wake, serve)
         elif instance.state == "asleep":
             visit.failed = True
-            self._agenda.after(self._retry_delay(visit), partial(self._start, visit, pod))
+            self._clock.after(self._retry_delay(visit), partial(self._start, visit, pod))
         elif instance.state == "stopped":
             self._launchers.drop(pod, instance.id)
             self._start(visit, pod)
 
     def _retry_delay(self, visit: Visit) -> float:
         """Grows with the wait, so that a start that fails for months takes few events."""
-        return max(_RETRY_SECONDS, (self._agenda.now - visit.arrival.time) / 200)
+        return max(_RETRY_SECONDS, (self._clock.now - visit.arrival.time) / 200)
 
     def _serve(self, visit: Visit, pod: LauncherPod) -> None:
         binding = pod.record.binding
@@ -243,12 +243,12 @@ class Requesters:
         if visit.wait is None and instance and instance.state == "stopped":
             visit.failed = True
             self.leave(visit)
-            self._agenda.after(self._retry_delay(visit), partial(self._recreate, visit))
+            self._clock.after(self._retry_delay(visit), partial(self._recreate, visit))
         elif visit.wait is None and instance and instance.state == "awake":
-            visit.wait = self._agenda.now - visit.arrival.time
+            visit.wait = self._clock.now - visit.arrival.time
             self.unserved -= 1
             if visit.path is not Path.HOT:
                 self.misses += 1
             self._launchers.update(pod, serving=True)
-            visit.pod = self._store.update(visit.pod, ready_since=self._agenda.now)
-            self._agenda.after(visit.arrival.duration, partial(self.leave, visit))
+            visit.pod = self._store.update(visit.pod, ready_since=self._clock.now)
+            self._clock.after(visit.arrival.duration, partial(self.leave, visit))

@@ -16,12 +16,12 @@ from controller.model.names import Ref
 from controller.model.server_configs import ServerConfig
 from controller.reporting.rollouts import staging_of
 from controller.reporting.spares import survey_spares
-from controller.simulation.agenda import Gauge
 from controller.simulation.hardware import Model
 from controller.simulation.loads import Arrival, peak
 from controller.simulation.requesters import Visit
 from controller.simulation.scenario import Scenario
 from controller.simulation.scheduler import cards_of, gpus_of, keeps_off
+from controller.simulation.virtual_clock import Gauge
 from controller.simulation.world import World
 
 # The pool and the declared spares are in place before the first arrival.
@@ -66,23 +66,23 @@ class Simulation(World):
         """Is called as time passes, with the number of starts since the last call."""
         self._began = began
         self._edited_at: float | None = None
-        self.engine.apply(Listed({"": (0, 0)}), self.agenda.now)
-        self.engine.apply(Lead(), self.agenda.now)
+        self.engine.apply(Listed({"": (0, 0)}), self.clock.now)
+        self.engine.apply(Lead(), self.clock.now)
 
     def run_until(self, moment: float) -> None:
         while True:
             self._advance(moment)
-            if self.agenda.now >= moment:
+            if self.clock.now >= moment:
                 return
 
     def play(self, arrivals: Sequence[Arrival], least_hot: float = 0.0) -> Played:
         """Leaves out the remaining arrivals once `least_hot` is out of reach."""
-        agenda, launchers, requesters = self.agenda, self.launchers, self.requesters
+        clock, launchers, requesters = self.clock, self.launchers, self.requesters
         self.run_until(self._began)
         for gauge in (launchers.number, launchers.memory, self.preloaders.held):
             gauge.restart()
         if rollout := self.scenario.rollout:
-            agenda.after(rollout.after, partial(self._roll_out, staged=rollout.staged))
+            clock.after(rollout.after, partial(self._roll_out, staged=rollout.staged))
         for arrival in arrivals:
             self.run_until(arrival.time)
             if round(1 - requesters.misses / len(arrivals), 4) < least_hot:
@@ -93,8 +93,8 @@ class Simulation(World):
         unserved, deadline = 0, 0.0
         while requesters.unserved:
             if unserved != requesters.unserved:
-                unserved, deadline = requesters.unserved, agenda.now + patience
-            if agenda.now >= deadline:
+                unserved, deadline = requesters.unserved, clock.now + patience
+            if clock.now >= deadline:
                 break
             self._advance(deadline)
         gpus, visits = sum(map(len, self.scheduler.gpus.values())), requesters.visits.values()
@@ -117,7 +117,7 @@ class Simulation(World):
         )
 
     def _advance(self, until: float) -> None:
-        self.note(self.agenda.advance(self.api.send, until))
+        self.note(self.clock.advance(self.api.send, until))
         self.on_progress(0)
 
     def _roll_out(self, *, staged: bool) -> None:
@@ -129,23 +129,26 @@ class Simulation(World):
             notes = metadata.get("annotations", {}) | {names.NEXT_FOR: metadata["name"]}
             name = f"{metadata['name']}-next"
             self.put_config(item | {"metadata": metadata | {"name": name, "annotations": notes}})
-        self.agenda.after(0, partial(self._promote, live))
+        self.clock.after(0, partial(self._promote, live))
 
     def _promote(self, configs: list[Json]) -> None:
-        assert self.engine.term
-        cluster, counts = self.engine.cluster, self.engine.term.context.counts
+        assert self.engine.leader_loop
+        cluster, counts = self.engine.cluster, self.engine.leader_loop.context.counts
         states = [staging_of(cluster, ref, counts) for ref in cluster.configs]
         if not all(each.complete and each.wanted for each in states if each):
-            self.agenda.after(_PROMOTION_POLL_SECONDS, partial(self._promote, configs))
+            self.clock.after(_PROMOTION_POLL_SECONDS, partial(self._promote, configs))
             return
-        self._edited_at = self.agenda.now
+        self._edited_at = self.clock.now
         for item in configs:
             self.put_config(item)
 
     def _lacking_spares(self) -> dict[Ref, str]:
-        assert self.engine.term
-        room, models = self.engine.term.context.allocator.sleepers, self.engine.cluster.inventory
-        found = survey_spares(room, models.server_configs, self.agenda.now)
+        assert self.engine.leader_loop
+        room, models = (
+            self.engine.leader_loop.context.allocator.sleepers,
+            self.engine.cluster.inventory,
+        )
+        found = survey_spares(room, models.server_configs, self.clock.now)
         return {ref: each.why_missing for ref, each in found.items() if each.why_missing}
 
 

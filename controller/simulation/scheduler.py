@@ -151,7 +151,7 @@ class Scheduler:
         self.free[node].update(gpus)
         if claim := self._claims.pop(gpus, None):
             self._store.remove(claim)
-        self._store.agenda.after(0, self.on_release)
+        self._store.clock.after(0, self.on_release)
 
     def _with_room(self, node: str, share: float) -> list[str]:
         return [gpu for gpu in self.gpus[node] if self._used[gpu] + share < 1 + _ROUNDING]
@@ -166,6 +166,6 @@ class Scheduler:
                 gpu for gpu in self.gpus[new.name] if self._used.setdefault(gpu, 0) < 1 - _ROUNDING
             }
             self.is_open[new.name] = not is_being_emptied(new)
-            self._store.agenda.after(0, self.on_release)
+            self._store.clock.after(0, self.on_release)
         elif isinstance(old, Node):
             self.is_open[old.name] = False

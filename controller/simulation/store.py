@@ -18,7 +18,7 @@ from controller.model.preloaders import Preloader
 from controller.model.quantity import UNIT
 from controller.model.requesters import InactiveRequester, Requester
 from controller.model.requests import PODS, Requests
-from controller.simulation.agenda import Agenda
+from controller.simulation.virtual_clock import VirtualClock
 
 R = TypeVar("R", bound=Record)
 
@@ -34,8 +34,8 @@ def identity(record: Record) -> tuple[str, str, str]:
 
 
 class Store:
-    def __init__(self, agenda: Agenda) -> None:
-        self.agenda = agenda
+    def __init__(self, clock: VirtualClock) -> None:
+        self.clock = clock
         self.records: dict[tuple[str, str, str], Any] = {}
         self.launchers: dict[str, Launcher] = {}
         self.templates: dict[str, Template | None] = {}
@@ -57,7 +57,7 @@ class Store:
     def put(self, record: R) -> R:
         """Creates or replaces an object, and returns it as it was stored."""
         if isinstance(record, Launcher):
-            record = structs.replace(record, version=self.agenda.number())
+            record = structs.replace(record, version=self.clock.number())
         old, self.records[name] = self.records.get(name := identity(record)), record
         self._changed(old, record)
         return record
@@ -78,10 +78,10 @@ class Store:
         record = decode_pod(encoded)
         assert isinstance(record, Launcher)
         self._occupants[record.uid] = structs.replace(
-            decode_occupant(encoded), created=self.agenda.now
+            decode_occupant(encoded), created=self.clock.now
         )
         self.templates[record.uid] = template
-        return structs.replace(record, created=self.agenda.now, uncontrolled_owner="")
+        return structs.replace(record, created=self.clock.now, uncontrolled_owner="")
 
     def launchers_on(self, node: str) -> list[Launcher]:
         return list(self._on_node.get(node, {}).values())
@@ -98,10 +98,10 @@ class Store:
 
     def replace_engine(self) -> None:
         """Crashes the engine. The new one has seen every object, and does not lead yet."""
-        crashed = self.agenda.engine
-        self.agenda.engine = Engine(crashed.cluster.options, crashed.setup)
+        crashed = self.clock.engine
+        self.clock.engine = Engine(crashed.cluster.options, crashed.setup)
         for record in self.records.values():
-            self.agenda.change(None, record)
+            self.clock.change(None, record)
 
     def _changed(self, old: Record | None, new: Record | None) -> None:
         if isinstance(old, Launcher) and not (isinstance(new, Launcher) and new.node == old.node):
@@ -112,7 +112,7 @@ class Store:
             self._gpu_pods[before[0]].pop(before[1].uid, None)
         if after := _gpu_pod(new):
             self._gpu_pods.setdefault(after[0], {})[after[1].uid] = after[1]
-        self.agenda.change(old, new)
+        self.clock.change(old, new)
         for watcher in self.watchers:
             watcher(old, new)
 

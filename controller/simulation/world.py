@@ -17,7 +17,6 @@ from controller.model.server_configs import ServerConfig, decode_server_config
 from controller.planning.events import EventRecord
 from controller.reporting.starts import CAUSE, MISSED
 from controller.sandbox.objects import resource_slice
-from controller.simulation.agenda import Agenda
 from controller.simulation.api import Api
 from controller.simulation.hardware import Hardware, gpu_mebibytes
 from controller.simulation.launchers import LauncherPods
@@ -26,6 +25,7 @@ from controller.simulation.requesters import Requesters
 from controller.simulation.scenario import Scenario
 from controller.simulation.scheduler import Scheduler, cards_of
 from controller.simulation.store import Store
+from controller.simulation.virtual_clock import VirtualClock
 
 
 def _stored(item: Json) -> bytes:
@@ -39,8 +39,8 @@ class World:
         """Stores the scenario's objects. The engine has seen them, and does not lead yet."""
         self.scenario, self.has_dra = scenario, scenario.gpu_order == "dra"
         options = replace(scenario.options, steer_devices=self.has_dra, preloader_image="simulated")
-        self.agenda = Agenda(Engine(options, setup), now)
-        self.store = store = Store(self.agenda)
+        self.clock = VirtualClock(Engine(options, setup), now)
+        self.store = store = Store(self.clock)
         self.api = Api(store, scenario.times.label_lag)
         self.hardware = hardware = Hardware(store, scenario)
         self.scheduler = scheduler = Scheduler(store, scenario)
@@ -55,7 +55,7 @@ class World:
 
     @property
     def engine(self) -> Engine:
-        return self.agenda.engine
+        return self.clock.engine
 
     def note(self, events: list[EventRecord]) -> None:
         """Gives each start that was not hot the cause that the controller found."""

@@ -147,7 +147,7 @@ class Cluster:
         """Returns every key that wants or has anything."""
         return self.keys_of({*self.configs, *self.occupancy.configs()}) | self._group_keys()
 
-    def keys_to_take_up(self, served: str) -> Iterator[Key]:
+    def keys_in(self, served: str) -> Iterator[Key]:
         """Yields every key of a served namespace, including those that only its history has."""
         for config in sorted({*self.configs, *self.occupancy.configs()}):
             if served in ("", config[0]):

@@ -7,7 +7,7 @@ import pytest
 from cache.errors import ApiError
 from controller.cli.demo.command import launcher_for
 from controller.cli.files.manifests import Manifest
-from controller.engine.writes import Lane
+from controller.engine.writes import QueueName
 from controller.sandbox.admin import our_crds, read_manifests
 from controller.sandbox.objects import annotation, config, policy
 from tests.support.reference import REFERENCE, needs_reference
@@ -102,7 +102,7 @@ async def test_counts_wait_longer_only_while_many_statuses_change_and_conditions
     async def intervals_until(is_written):
         for quarters in range(1, 100):
             await world.after(250)
-            await eventually(lambda: not world.is_writing(*Lane))
+            await eventually(lambda: not world.is_writing(*QueueName))
             if is_written((await world.admin.get(POLICY, "pool")).get("status", {})):
                 return quarters / 4
         raise AssertionError("the status was not written")

@@ -65,19 +65,23 @@ def measure(nodes):
     # An edit of any policy has every model's spares worked out again.
     fleet.tenant("other")
     fleet.after(2)
-    figures["save"] = _seconds(lambda: saved.encode(fleet.engine.term.history(fleet.now)))
+    figures["save"] = _seconds(lambda: saved.encode(fleet.engine.leader_loop.history(fleet.now)))
     figures["scrape"] = _seconds(lambda: _scrape(fleet))
     return figures | {"unbind": median(unbinds), "load": median(loads), "longest": meter.longest}
 
 
 def _scrape(fleet):
-    families, cluster, term = Families(spans_namespaces=True), fleet.cluster, fleet.engine.term
+    families, cluster, leader_loop = (
+        Families(spans_namespaces=True),
+        fleet.cluster,
+        fleet.engine.leader_loop,
+    )
 
     class Collector:
         def collect(self):
-            yield from families.pool(cluster, term.context.counts, fleet.now)
-            yield from families.models(cluster, term.starts, fleet.now)
-            yield from families.spares(cluster, term)
+            yield from families.pool(cluster, leader_loop.context.counts, fleet.now)
+            yield from families.models(cluster, leader_loop.starts, fleet.now)
+            yield from families.spares(cluster, leader_loop)
 
     registry = CollectorRegistry()
     registry.register(Collector())

@@ -15,7 +15,7 @@ from cache.credentials import Credentials, Source
 from cache.errors import ApiError
 from cache.informer import Informer
 from cache.store import Store
-from controller.engine.writes import Lane
+from controller.engine.writes import QueueName
 from controller.runtime.manager import Controller
 from controller.runtime.settings import Settings
 from controller.sandbox import objects
@@ -35,7 +35,7 @@ from tests.support.waiting import background, eventually
 
 POLICY, CONFIG = "LauncherPopulationPolicy", "LauncherConfig"
 
-PROMPT_LANES = (Lane.LAUNCHERS, Lane.DRY_RUNS)
+PROMPT_QUEUES = (QueueName.LAUNCHERS, QueueName.DRY_RUNS)
 
 _numbers = count(1)
 
@@ -214,17 +214,22 @@ class World:
                 await Informer(self.admin.client, informer.scope, store).list()
                 if not informer.complete or store.records != informer.store.records:
                     return False
-            term = self.controller.engine.term
-            return term and term.assessed and term.planned and not self.is_writing(*PROMPT_LANES)
+            leader_loop = self.controller.engine.leader_loop
+            return (
+                leader_loop
+                and leader_loop.assessed
+                and leader_loop.planned
+                and not self.is_writing(*PROMPT_QUEUES)
+            )
 
         async def twice():
             return await at_rest() and await at_rest()
 
         await eventually(twice)
 
-    def is_writing(self, *lanes):
-        scheduler = self.controller.engine.term.scheduler
-        return any(scheduler.stats[lane].depth or scheduler.slots[lane].taken for lane in lanes)
+    def is_writing(self, *queues):
+        scheduler = self.controller.engine.leader_loop.scheduler
+        return any(scheduler.stats[queue].depth or scheduler.slots[queue].taken for queue in queues)
 
     async def after(self, seconds):
         await self.settle()

@@ -47,7 +47,7 @@ class Fleet(ModelledPool):
 
     @property
     def room(self):
-        return self.engine.term.context.allocator.sleepers
+        return self.engine.leader_loop.context.allocator.sleepers
 
     def spares(self, model, namespace="ns"):
         ref = Ref(namespace, model)
@@ -63,7 +63,7 @@ class Fleet(ModelledPool):
         return self.cluster.profiles.of(self.cluster.inventory.server_configs["ns", model]).size
 
     def staging(self):
-        return staging_of(self.cluster, Ref("ns", "c"), self.engine.term.context.counts)
+        return staging_of(self.cluster, Ref("ns", "c"), self.engine.leader_loop.context.counts)
 
     def asleep(self, namespace="ns"):
         """The sorted names of the models that really sleep, one for each sleeper."""

@@ -21,11 +21,11 @@ from controller.model.server_configs import decode_server_config
 from controller.planning.actions import Delete
 from controller.sandbox import objects
 from controller.sandbox.instances import signature
-from controller.simulation.agenda import Agenda
 from controller.simulation.api import Api
 from controller.simulation.scheduler import refusal
 from controller.simulation.store import Store
 from controller.simulation.store import identity as identity
+from controller.simulation.virtual_clock import VirtualClock
 from controller.state import saved
 from controller.state.options import Options
 from tests.unit import builders
@@ -55,7 +55,7 @@ class Pool:
     A new launcher is Ready at once, and nothing else acts. `ModelledPool` has the other actors.
     """
 
-    engine, now = forwarded("agenda", "engine"), forwarded("agenda", "now")
+    engine, now = forwarded("clock", "engine"), forwarded("clock", "now")
     records, launchers = forwarded("store", "records"), forwarded("store", "launchers")
     other_pods, pods_on = forwarded("store", "other_pods"), forwarded("store", "pods_on")
     may_list, outcome_of = forwarded("api", "may_list"), forwarded("api", "outcome_of")
@@ -63,7 +63,7 @@ class Pool:
     """Returns a Failure for the create or the dry run of a Pod, or UNANSWERED."""
 
     def __init__(self, *records, **options):
-        store = Store(Agenda(Engine(Options(**options)), NOW))
+        store = Store(VirtualClock(Engine(Options(**options)), NOW))
         self._attach(store, Api(store))
         self.api.mutate = self._started
         self.boot = lambda launcher: launcher
@@ -74,10 +74,10 @@ class Pool:
         self.put(*records)
 
     def _attach(self, store, api):
-        self.store, self.agenda, self.api = store, store.agenda, api
+        self.store, self.clock, self.api = store, store.clock, api
         self.done, self.statuses = Counter(), {}
         self.events, self.deleted, self.unanswered = [], [], []
-        self._versions = iter(self.agenda.number, None)
+        self._versions = iter(self.clock.number, None)
         carry_out = api.outcome_of
         api.outcome_of = lambda write: self._noted(carry_out(write))
 
@@ -165,7 +165,7 @@ class Pool:
 
     def history(self):
         """As another replica would read it."""
-        return saved.decode(saved.encode(self.engine.term.history(self.now))[0])
+        return saved.decode(saved.encode(self.engine.leader_loop.history(self.now))[0])
 
     def crash(self):
         """Leaves a new engine that has listed everything, and does not lead."""
@@ -186,7 +186,7 @@ class Pool:
         end = self.now + seconds
         self.settle()
         while self.now < end:
-            self.events += self.agenda.advance(self.send, end)
+            self.events += self.clock.advance(self.send, end)
 
     def calls_for(self, event):
         """Counts the function calls that an event and all that follows from it take."""
@@ -208,7 +208,7 @@ class Pool:
         return Counter(each.node for each in chosen if each.ready)
 
     def decision(self, node, config="c", namespace="ns"):
-        return self.engine.term.launchers.decision(Key(namespace, node, config), self.now)
+        return self.engine.leader_loop.launchers.decision(Key(namespace, node, config), self.now)
 
     def reasons(self, *key):
         return [reason.code for reason in self.decision(*key).plan.reasons]

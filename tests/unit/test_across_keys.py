@@ -138,7 +138,9 @@ def test_a_staged_launcher_that_was_to_free_quota_stays_once_it_is_promoted():
     scene.add_launcher("n1", template_of="next")
     assert scene.writes() == {}
     full = "exceeded quota: q, requested: pods=1, limited: pods=2"
-    scene.engine.term.context.allocator.quota.make_room(Key("ns", "n2", "c"), quota_lack(full), NOW)
+    scene.engine.leader_loop.context.allocator.quota.make_room(
+        Key("ns", "n2", "c"), quota_lack(full), NOW
+    )
     assert scene.writes() == {"n1": ["GAVE_WAY"]}
     scene.apply(config(image="two"))
     scene.now += SLEEPERS_ROLLBACK_WINDOW

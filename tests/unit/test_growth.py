@@ -17,9 +17,9 @@ from tests.unit.sleeping_fleet import SleepingFleet
 
 
 def dirtied_by(engine, old, new):
-    before = engine.term.keys_dirtied
+    before = engine.leader_loop.keys_dirtied
     engine.apply(Changed(old, new), NOW)
-    return engine.term.keys_dirtied - before
+    return engine.leader_loop.keys_dirtied - before
 
 
 class Counted:
@@ -50,7 +50,7 @@ def engine_with(*records, **options):
     engine = Pool(**options).start().engine
     for record in records:
         engine.apply(Changed(None, record), NOW)
-    return engine, {scope for scope in engine.term.scheduler.dirty if isinstance(scope, Key)}
+    return engine, {scope for scope in engine.leader_loop.scheduler.dirty if isinstance(scope, Key)}
 
 
 def test_selectors_run_once_for_each_node_type_that_they_may_match(counted):
@@ -174,7 +174,7 @@ def test_a_step_does_a_bounded_slice_of_a_large_fleet():
         pool.crash()
         pool.engine.apply(ALL_LISTED, NOW)
         pool.engine.apply(Lead({"": history}), NOW)
-        while not pool.engine.term.planned:
+        while not pool.engine.leader_loop.planned:
             with Profile() as profile:
                 pool.engine.step(NOW, most_writes=0)
             calls.append(sum(entry.callcount for entry in profile.getstats()))
@@ -187,7 +187,7 @@ def test_a_step_takes_no_longer_where_nodes_have_many_sleepers():
     def longest_step(nodes, sleepers):
         fleet, calls = SleepingFleet(nodes, 40, sleepers), []
         fleet.engine.apply(Lead({}), NOW)
-        while not fleet.engine.term.planned:
+        while not fleet.engine.leader_loop.planned:
             calls.append(fleet.engine_calls_for(lambda: fleet.engine.step(NOW, 0)))
         return max(calls)
 
@@ -214,6 +214,6 @@ def test_an_unbind_has_only_the_device_classes_planned_that_it_changes(monkeypat
     fleet = SleepingFleet(4, models=24)
     fleet.take_over()
     launcher, planned = fleet.wake("n0"), set()
-    monkeypatch.setattr(fleet.engine.term.device_classes, "changed", planned.add)
+    monkeypatch.setattr(fleet.engine.leader_loop.device_classes, "changed", planned.add)
     fleet.put_to_sleep(launcher)
     assert planned == {"ns.m0", "uncrowded"}

@@ -11,7 +11,7 @@ from controller.engine.reconcilers.device_classes import DeviceClasses
 from controller.reporting import readiness
 from controller.reporting.starts import Starts
 from controller.runtime.telemetry.families import Families
-from controller.simulation import agenda
+from controller.simulation import virtual_clock
 from controller.state import saved
 from controller.state.cluster import Cluster
 from controller.state.halts import RETRY_SECONDS
@@ -29,7 +29,7 @@ class Slips:
 
     def __init__(self, monkeypatch):
         self.logged, self.is_on, self._monkeypatch = [], True, monkeypatch
-        for module in (agenda, pool_module):
+        for module in (virtual_clock, pool_module):
             monkeypatch.setattr(module, "run_until_idle", self._run)
 
     def into(self, owner, name, when=lambda *_: True):

@@ -56,7 +56,7 @@ def hash_of(config):
 
 def assert_equals_naive(world, key):
     snapshot, desired = (
-        world.engine.term.launchers.decision(key, world.now).snapshot,
+        world.engine.leader_loop.launchers.decision(key, world.now).snapshot,
         naive_desired(world, key),
     )
     launchers = [p for p in world.of_kind("Pod").values() if isinstance(p, Launcher)]
@@ -95,13 +95,13 @@ def test_indexes_equal_a_naive_recomputation_and_every_changed_key_is_planned_ag
     world = RandomCluster(seed)
     for _ in range(300):
         world.step()
-        term = world.engine.term
+        leader_loop = world.engine.leader_loop
         for key in KEYS:
-            fresh = term.launchers.decision(key, world.now).plan
-            last = term.context.counts._by_key.get(key, KeyCounts())
+            fresh = leader_loop.launchers.decision(key, world.now).plan
+            last = leader_loop.context.counts._by_key.get(key, KeyCounts())
             found = differences(*(comparable(x, fresh.reasons) for x in (fresh.counts, last)))
             assert not found, (key, found)
-            is_queued = key in term.scheduler.ready or key in term.scheduler.retries
+            is_queued = key in leader_loop.scheduler.ready or key in leader_loop.scheduler.retries
             assert is_queued == bool(fresh.actions), (key, fresh.actions)
         for key in world.random.sample(KEYS, 2):
             assert_equals_naive(world, key)
@@ -122,7 +122,10 @@ def reader_of(world):
 
 def answer(engine, key, now):
     """Leaves out what is free to differ: whose turn it is, and when a refusal is retried."""
-    snapshot, timing = engine.term.launchers.decision(key, now).snapshot, {"rollout_denial": ""}
+    snapshot, timing = (
+        engine.leader_loop.launchers.decision(key, now).snapshot,
+        {"rollout_denial": ""},
+    )
     if refusal := snapshot.refusal:
         timing["refusal"] = structs.replace(refusal, retry_at=0)
     if staging := snapshot.staging:
@@ -193,7 +196,7 @@ def test_removing_every_object_leaves_every_index_as_it_began(seed):
         world.remove(world.pick(*world.records.values()))
         world.settle(writing=False)
     world.after(600)
-    world.engine.term.starts.forget_deleted_configs()
+    world.engine.leader_loop.starts.forget_deleted_configs()
     # These hold one entry for each kind of object.
     bounded = ("_keeps_counts", "_outdated_schemas", "results")
     found = leftovers(world.engine, "engine", set()) - constant

@@ -42,7 +42,7 @@ def asleep(pool):
 
 
 def rollout(pool):
-    return state_of(pool.cluster, ("ns", "c"), pool.engine.term.context.counts)
+    return state_of(pool.cluster, ("ns", "c"), pool.engine.leader_loop.context.counts)
 
 
 def staged(pool):

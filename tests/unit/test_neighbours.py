@@ -30,7 +30,7 @@ def launcher(**fields):
 def tell(pool, *records):
     """Only the engine learns of them, so that no modelled kubelet makes them real."""
     for record in records:
-        pool.agenda.change(None, record)
+        pool.clock.change(None, record)
     pool.settle(writing=False)
 
 
@@ -47,7 +47,7 @@ def tell(pool, *records):
 def test_a_gpu_that_a_pod_only_names_stays_free(records):
     pool = preloading(1)
     tell(pool, *records)
-    state = pool.engine.term.context.allocator.sleepers.index.states["n0"]
+    state = pool.engine.leader_loop.context.allocator.sleepers.index.states["n0"]
     assert (spares(pool).available, state.gpus.free, state.shares_gpus) == (1, 2, False)
 
 

@@ -37,7 +37,7 @@ def serve_one(pool, namespace="ns"):
 
 
 def uncrowded(pool):
-    return gpu_uuid("n0", 1) in pool.engine.term.context.allocator.devices.expression(None)
+    return gpu_uuid("n0", 1) in pool.engine.leader_loop.context.allocator.devices.expression(None)
 
 
 @pytest.fixture
@@ -154,7 +154,9 @@ def preloading(nodes, gpu_order="dra"):
 
 
 def spares(pool):
-    return survey_spares(pool.engine.term.context.allocator.sleepers, [MODEL], pool.now)[MODEL]
+    return survey_spares(pool.engine.leader_loop.context.allocator.sleepers, [MODEL], pool.now)[
+        MODEL
+    ]
 
 
 @pytest.mark.parametrize("gpu_order", ["dra", "random"])

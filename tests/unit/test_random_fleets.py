@@ -88,7 +88,7 @@ def reader_of(fleet):
 
 
 def sums(engine):
-    index = engine.term.context.allocator.sleepers.index
+    index = engine.leader_loop.context.allocator.sleepers.index
     by_model = {id_: (x.wanted, x.profile, index.total(id_)) for id_, x in index.desired.items()}
     return by_model | {"desired": set(index.desired), "gpus": (index.gpus, index.free_gpus)}
 
@@ -103,12 +103,15 @@ def test_the_indexes_equal_a_recomputation_and_every_changed_key_is_planned_agai
     fleet = RandomFleet(seed)
     for number in range(50):
         fleet.step()
-        term = fleet.engine.term
+        leader_loop = fleet.engine.leader_loop
         for name, state in fleet.room.index.states.items():
             fresh = node_state(fleet.cluster, fleet.cluster.types.nodes[name])
             assert contents(state) == contents(fresh)
         for key in KEYS:
-            plan, last = term.launchers.decision(key, fleet.now).plan, term.context.counts._by_key
+            plan, last = (
+                leader_loop.launchers.decision(key, fleet.now).plan,
+                leader_loop.context.counts._by_key,
+            )
             assert (plan.counts.wanted, plan.counts.ready) == (last[key].wanted, last[key].ready)
         # Only the leader knows of a preloader that it is about to create.
         if number % 5 == 0 and all(each.uid for each in fleet.cluster.preloads.pods.values()):
@@ -141,12 +144,18 @@ def test_removing_every_object_leaves_every_index_of_preloading_empty(seed):
         fleet.remove(fleet.pick(*fleet.records.values()))
         fleet.settle(writing=False)
     fleet.after(7 * 3600)
-    term = fleet.engine.term
-    term.starts.forget_deleted_configs()
-    term.preloaders.results.forget_deleted_configs()
+    leader_loop = fleet.engine.leader_loop
+    leader_loop.starts.forget_deleted_configs()
+    leader_loop.preloaders.results.forget_deleted_configs()
     constant = leftovers(started(), "engine", set())
     # These have an entry for each kind of object, each namespace, or a few cancelled timers.
-    bounded = ("_keeps_counts", "_outdated_schemas", "term.results", "_turns", "_retries._heap")
+    bounded = (
+        "_keeps_counts",
+        "_outdated_schemas",
+        "leader_loop.results",
+        "_turns",
+        "_retries._heap",
+    )
     found = leftovers(fleet.engine, "engine", set()) - constant
     assert " ".join(sorted(path for path in found if not path.endswith(bounded))) == ""
 

@@ -52,9 +52,12 @@ def model_file(name, **notes):
 
 
 def metric(pool, name, **labels):
-    families, term = Families(False), pool.engine.term
-    found = (*families.spares(pool.cluster, term), *families.starts(pool.cluster, term.starts))
-    found += (*families.pool(pool.cluster, term.context.counts, pool.now),)
+    families, leader_loop = Families(False), pool.engine.leader_loop
+    found = (
+        *families.spares(pool.cluster, leader_loop),
+        *families.starts(pool.cluster, leader_loop.starts),
+    )
+    found += (*families.pool(pool.cluster, leader_loop.context.counts, pool.now),)
     samples = (x for each in found for x in each.samples if x.name == f"fma_populator_{name}")
     return [x.value for x in samples if labels.items() <= x.labels.items()]
 
@@ -137,7 +140,7 @@ def test_a_gpu_with_no_room_for_a_sleeper_is_warned_of_without_preloading():
     assert [advice in each for each in events(pool, "NoRoomForSleepers")] == [True]
     pool.set_model("m")
     pool.after(5)
-    assert pool.engine.term.context.allocator.sleepers.totals.no_room == {}
+    assert pool.engine.leader_loop.context.allocator.sleepers.totals.no_room == {}
 
 
 @BOTH_KINDS

@@ -7,7 +7,7 @@ import pytest
 
 from controller.engine.scheduling.scheduler import Scheduler, Work
 from controller.engine.scheduling.slots import Slot, Slots
-from controller.engine.writes import Lane, Priority, Subject
+from controller.engine.writes import Priority, QueueName, Subject
 from controller.model.names import Key
 from controller.state.timers import Timers
 
@@ -48,7 +48,7 @@ def test_writes_leave_by_priority_then_in_order_and_only_once(scheduler):
 def test_a_write_that_is_no_longer_needed_leaves_the_queue(scheduler):
     scheduler.planned(A, BULK)
     scheduler.planned(A, Work())
-    assert (sent(scheduler), scheduler.stats[Lane.LAUNCHERS].depth) == ([], 0)
+    assert (sent(scheduler), scheduler.stats[QueueName.LAUNCHERS].depth) == ([], 0)
 
 
 def test_a_scope_has_one_write_under_way_and_keeps_the_priority_of_the_next(scheduler):
@@ -107,7 +107,9 @@ def test_namespaces_take_turns_within_a_priority(scheduler):
 def test_creates_that_hang_hold_up_no_status(scheduler):
     for number in range(20):
         scheduler.planned(Key("ns", str(number), "c"), REPAIR)
-    scheduler.planned(status := Subject(Lane.CONFIG_STATUSES, "ns", "c"), Work(Priority.CONTROL))
+    scheduler.planned(
+        status := Subject(QueueName.CONFIG_STATUSES, "ns", "c"), Work(Priority.CONTROL)
+    )
     assert [scope for scope, _ in iter(scheduler.next_write, None)][12:] == [status]
 
 

@@ -164,15 +164,15 @@ def test_only_plain_uuids_of_the_nodes_own_slices_are_offered():
         pool.sign(launcher, [instance_id("a", gpu)])
         pool.unbind(launcher)
     pool.settle()
-    offers = pool.engine.term.context.allocator.devices
+    offers = pool.engine.leader_loop.context.allocator.devices
     assert offers.expression(("ns", "a")) == "false"
     plain = [gpu_uuid("n0", 0), gpu_uuid("n1", 1), gpu_uuid("n1", 0)]
     assert offers.expression(None) == selecting(plain)
 
 
 def counting(pool):
-    pool.engine.term.starts.counts.clear()
-    return pool.engine.term.starts
+    pool.engine.leader_loop.starts.counts.clear()
+    return pool.engine.leader_loop.starts
 
 
 ELSEWHERE = {
@@ -226,7 +226,7 @@ def test_an_unbind_costs_the_same_in_any_fleet():
         serve(pool, launcher := pool.on("n0")[0], "b")
         calls = pool.calls_for(lambda: pool.unbind(launcher))
         assert names.asleep_label("b") in pool.launchers[launcher].steering_labels
-        offers = pool.engine.term.context.allocator.devices
+        offers = pool.engine.leader_loop.context.allocator.devices
         assert gpu_uuid("n0", 0) in offers.expression(("ns", "b"))
         return calls
 

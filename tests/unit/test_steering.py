@@ -23,7 +23,7 @@ def labels_on(pool, node="n0"):
 
 
 def offered(pool):
-    expression = pool.engine.term.context.allocator.devices.expression(MODEL)
+    expression = pool.engine.leader_loop.context.allocator.devices.expression(MODEL)
     return {index for index in range(4) if gpu_uuid("n0", index) in expression}
 
 

@@ -135,7 +135,7 @@ def _asked(
     missing = [config for config in desired if (namespace, config) not in inspector.cluster.configs]
     if rule.total is not None:
         for config in desired.keys() - missing:
-            shares = inspector.term.context.allocator.shares.desired(
+            shares = inspector.leader_loop.context.allocator.shares.desired(
                 Key(namespace, node.name, config)
             )
             desired[config] = next(

@@ -6,10 +6,10 @@ from controller.engine.context import Context, LogLine, Retry
 from controller.engine.scheduling.scheduler import Work
 from controller.engine.writes import (
     FailureKind,
-    Lane,
     Outcome,
     PatchSelector,
     Priority,
+    QueueName,
     Subject,
     Write,
 )
@@ -41,7 +41,7 @@ class DeviceClasses:
         return self._refreshed_at + _GATHER_SECONDS if is_behind else None
 
     def changed(self, name: str) -> None:
-        self._context.scheduler.mark(Subject(Lane.DEVICE_CLASSES, "", name), Priority.CONTROL)
+        self._context.scheduler.mark(Subject(QueueName.DEVICE_CLASSES, "", name), Priority.CONTROL)
 
     def lists_changed(self) -> None:
         if self._cluster.options.steer_devices:

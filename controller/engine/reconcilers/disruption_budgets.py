@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from cache.backoff import doubling
 from controller.engine.context import Context, LogLine, Retry
 from controller.engine.scheduling.scheduler import Work
-from controller.engine.writes import Lane, Outcome, Priority, PutBudget, Subject, Write
+from controller.engine.writes import Outcome, Priority, PutBudget, QueueName, Subject, Write
 from controller.model import names
 from controller.model.disruption_budgets import OUR_BUDGET, DisruptionBudget, our_budget
 from controller.model.fields import Json
@@ -34,7 +34,9 @@ class DisruptionBudgets:
         self._warned = ""
 
     def changed(self, namespace: str) -> None:
-        self._context.scheduler.mark(Subject(Lane.BUDGETS, namespace, OUR_BUDGET), Priority.CONTROL)
+        self._context.scheduler.mark(
+            Subject(QueueName.BUDGETS, namespace, OUR_BUDGET), Priority.CONTROL
+        )
 
     def lists_changed(self) -> None:
         cluster = self._cluster

@@ -7,9 +7,9 @@ from controller.engine.scheduling.scheduler import Work
 from controller.engine.writes import (
     Failure,
     FailureKind,
-    Lane,
     Outcome,
     Priority,
+    QueueName,
     Subject,
     TryPod,
     Write,
@@ -123,7 +123,7 @@ class DryRuns:
             self._context.changed_namespaces.add(config[0])
 
     def _consider(self, config: Ref) -> None:
-        self._context.scheduler.mark(Subject(Lane.DRY_RUNS, *config), Priority.CONTROL)
+        self._context.scheduler.mark(Subject(QueueName.DRY_RUNS, *config), Priority.CONTROL)
 
     def _due_at(self, config: Ref) -> float | None:
         """Returns when the config's next dry run is due, or None if it needs none."""

@@ -16,7 +16,7 @@ from controller.engine.reconcilers.dry_runs import DryRuns
 from controller.engine.reconcilers.snapshotting import build_snapshot
 from controller.engine.reconcilers.tracker import WriteTracker, key_under
 from controller.engine.scheduling.scheduler import Work
-from controller.engine.writes import Lane, Outcome, Priority, Write
+from controller.engine.writes import Outcome, Priority, QueueName, Write
 from controller.model.configs import Config
 from controller.model.devices import ResourceSlice
 from controller.model.names import Key, Ref
@@ -74,11 +74,11 @@ class Launchers:
         waiting = self._sweeps or self._dry_runs.affected_keys or self._cluster.fma.switched
         return bool(waiting or self._templates_changed or self._allocator.has_work)
 
-    def take_up(self, served: str, *, gives_grace: bool) -> None:
+    def start_serving(self, served: str, *, gives_grace: bool) -> None:
         """Starts to plan every key of a namespace, or with "" of all namespaces."""
         self._cluster.fma.infer(served, self._scheduler.now)
-        self._allocator.take_up(served, gives_grace=gives_grace)
-        self._sweeps.append(self._cluster.keys_to_take_up(served))
+        self._allocator.start_serving(served, gives_grace=gives_grace)
+        self._sweeps.append(self._cluster.keys_in(served))
 
     def changed(self, old: Record | None, new: Record | None, keys: set[Key], now: float) -> None:
         record = either(old, new)
@@ -192,7 +192,7 @@ class Launchers:
 
     def written(self, key: Key, priority: Priority, now: float) -> None:
         """Schedules a key's next plan after a write that needs no retry."""
-        line = self._scheduler.stats[Lane.LAUNCHERS].depth
+        line = self._scheduler.stats[QueueName.LAUNCHERS].depth
         if priority is Priority.BULK and line > _LONG_LINE and self._cluster.pod_writes.of(key):
             # With a long queue, plan the key only once, when its watch event arrives.
             self._scheduler.timers.set(key, now + _WATCH_EVENT_SECONDS, priority)

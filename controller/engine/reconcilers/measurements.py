@@ -3,7 +3,7 @@
 from cache.backoff import doubling
 from controller.engine.context import Context, Retry
 from controller.engine.scheduling.scheduler import Work
-from controller.engine.writes import Lane, Outcome, Priority, ReadMemory, Subject, Write
+from controller.engine.writes import Outcome, Priority, QueueName, ReadMemory, Subject, Write
 from controller.model.names import Ref
 from controller.model.pods import Launcher
 from controller.model.quantity import MIB
@@ -26,7 +26,7 @@ class Measurements:
     def refresh(self) -> None:
         wanted, self._sleepers.to_measure = self._sleepers.to_measure, set()
         for config, digest in sorted(wanted):
-            scope = Subject(Lane.MEASUREMENTS, config.namespace, f"{config.name}/{digest}")
+            scope = Subject(QueueName.MEASUREMENTS, config.namespace, f"{config.name}/{digest}")
             if scope not in self._context.scheduler.timers:
                 self._context.scheduler.mark(scope, Priority.CONTROL)
 

@@ -11,7 +11,7 @@ from msgspec import structs
 from controller.allocation.preemption import NodePods
 from controller.engine.context import Context, LogLine, Retry
 from controller.engine.scheduling.scheduler import Work
-from controller.engine.writes import Lane, ListPods, Outcome, Priority, Subject, Write
+from controller.engine.writes import ListPods, Outcome, Priority, QueueName, Subject, Write
 from controller.model.occupants import NO_OTHER_PODS, OtherPods
 from controller.model.quantity import GIB
 from controller.state.counting import put
@@ -131,7 +131,7 @@ class NodePodLists:
             self._next.set(node, self._last_slot, None)
 
     def _mark(self, node: str) -> None:
-        self._context.scheduler.mark(Subject(Lane.NODE_PODS, "", node), Priority.CONTROL)
+        self._context.scheduler.mark(Subject(QueueName.NODE_PODS, "", node), Priority.CONTROL)
 
     def _our_pods(self, node: str) -> set[str]:
         """Returns the UIDs of the node's Pods that our caches watch."""

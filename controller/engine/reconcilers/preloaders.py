@@ -16,9 +16,9 @@ from controller.engine.scheduling.scheduler import Work
 from controller.engine.writes import (
     CreatePreloader,
     DeletePreloader,
-    Lane,
     Outcome,
     Priority,
+    QueueName,
     Subject,
     Write,
 )
@@ -212,7 +212,7 @@ class Preloaders:
 
     def _mark(self, *pods: Ref) -> None:
         for ref in pods:
-            self._context.scheduler.mark(Subject(Lane.PRELOADERS, *ref), Priority.CONTROL)
+            self._context.scheduler.mark(Subject(QueueName.PRELOADERS, *ref), Priority.CONTROL)
 
     def _follow(self, ref: Ref, now: float) -> None:
         self.results.follow(ref, now)

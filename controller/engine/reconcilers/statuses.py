@@ -9,10 +9,10 @@ from msgspec import structs
 from controller.engine.context import Context, LogLine, Retry
 from controller.engine.scheduling.scheduler import Work
 from controller.engine.writes import (
-    Lane,
     Outcome,
     PatchStatus,
     Priority,
+    QueueName,
     ReadColumns,
     StatusKind,
     Subject,
@@ -96,8 +96,8 @@ class Statuses:
         if not now < self._schemas_due_at <= now + _SCHEMA_SECONDS:
             self._schemas_due_at = now + _SCHEMA_SECONDS
             self._outdated_schemas = set(self._keeps_counts)
-        existing = {Subject(Lane.CONFIG_STATUSES, *ref) for ref in cluster.configs}
-        existing |= {Subject(Lane.POLICY_STATUSES, *ref) for ref in cluster.policies}
+        existing = {Subject(QueueName.CONFIG_STATUSES, *ref) for ref in cluster.configs}
+        existing |= {Subject(QueueName.POLICY_STATUSES, *ref) for ref in cluster.policies}
         self._entries = {scope: x for scope, x in self._entries.items() if scope in existing}
         namespaces = {scope.namespace for scope in existing}
         due = set(filter(context.synced, namespaces if "" in changed else namespaces & changed))
@@ -159,8 +159,10 @@ class Statuses:
     def _note(self, assessment: Assessment) -> Subject | None:
         """Stores the assessment. Returns its scope, unless the object's status already matches."""
         subject = assessment.subject
-        lane = Lane.CONFIG_STATUSES if isinstance(subject, Config) else Lane.POLICY_STATUSES
-        entry = self._entries.get(scope := Subject(lane, *subject.meta.ref))
+        queue = (
+            QueueName.CONFIG_STATUSES if isinstance(subject, Config) else QueueName.POLICY_STATUSES
+        )
+        entry = self._entries.get(scope := Subject(queue, *subject.meta.ref))
         if entry is None or entry.assessment.subject.meta.uid != subject.meta.uid:
             entry = self._entries[scope] = _Entry(assessment)
         entry.is_stored &= entry.assessment == assessment
@@ -203,7 +205,7 @@ class Statuses:
         return Write(scope, PatchStatus(kind), Priority.CONTROL, scope.name, body), None
 
     def _is_busy(self) -> bool:
-        return self._context.scheduler.stats[Lane.LAUNCHERS].depth > 0
+        return self._context.scheduler.stats[QueueName.LAUNCHERS].depth > 0
 
     def _announce(self, assessment: Assessment) -> None:
         subject, rollout, events = assessment.subject, assessment.rollout, self._context.events
@@ -270,7 +272,7 @@ class Statuses:
 
 
 def _kind_of(scope: Subject) -> StatusKind:
-    return "config" if scope.lane is Lane.CONFIG_STATUSES else "policy"
+    return "config" if scope.queue is QueueName.CONFIG_STATUSES else "policy"
 
 
 def _stored(entry: _Entry) -> Json:

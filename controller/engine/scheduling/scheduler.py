@@ -15,13 +15,13 @@ from cache.backoff import doubling
 from controller.engine.scheduling.queue import PriorityQueue
 from controller.engine.scheduling.slots import Slot, Slots
 from controller.engine.scheduling.stats import QueueStats
-from controller.engine.writes import Lane, Priority, Scope, lane_of
+from controller.engine.writes import Priority, QueueName, Scope, queue_of
 from controller.state.timers import Timers, earliest
 
 PLAN_QUEUE = "plan"
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 10.0
-_AT_ONCE_IN_OTHER_LANES = 4
+_AT_ONCE_IN_OTHER_QUEUES = 4
 _TIMERS_PER_STEP = 1000
 _CLOCK_JUMP_SECONDS = 1.0
 
@@ -44,20 +44,20 @@ class _Failures(NamedTuple):
 class Scheduler:
     def __init__(self, max_in_flight: int, *, several_namespaces: bool) -> None:
         self.now = -math.inf
-        self.stats = {name: QueueStats() for name in (PLAN_QUEUE, *Lane)}
-        self.slots = {lane: Slots(_AT_ONCE_IN_OTHER_LANES, 1) for lane in Lane}
-        for lane, limit in (
-            (Lane.LAUNCHERS, max_in_flight),
-            (Lane.DRY_RUNS, _AT_ONCE_IN_OTHER_LANES),
+        self.stats = {name: QueueStats() for name in (PLAN_QUEUE, *QueueName)}
+        self.slots = {queue: Slots(_AT_ONCE_IN_OTHER_QUEUES, 1) for queue in QueueName}
+        for queue, limit in (
+            (QueueName.LAUNCHERS, max_in_flight),
+            (QueueName.DRY_RUNS, _AT_ONCE_IN_OTHER_QUEUES),
         ):
-            self.slots[lane] = Slots.shared_by(limit, several_namespaces=several_namespaces)
-        for lane in (Lane.NODE_PODS, Lane.PRELOADERS):
-            self.slots[lane] = Slots(_AT_ONCE_IN_OTHER_LANES, _AT_ONCE_IN_OTHER_LANES)
+            self.slots[queue] = Slots.shared_by(limit, several_namespaces=several_namespaces)
+        for queue in (QueueName.NODE_PODS, QueueName.PRELOADERS):
+            self.slots[queue] = Slots(_AT_ONCE_IN_OTHER_QUEUES, _AT_ONCE_IN_OTHER_QUEUES)
         self.dirty: PriorityQueue[Scope, str] = PriorityQueue(attrgetter("namespace"))
         self.timers: Timers[Scope, Priority] = Timers()
-        # A scope with a write to send is in at most one of `ready`, `retries` and a lane's slots.
+        # A scope with a write to send is in at most one of `ready`, `retries` and a queue's slots.
         # If it is offered while in one of the last two, `_deferred` keeps the priority.
-        self.ready: PriorityQueue[Scope, tuple[Lane, str]] = PriorityQueue(_line_of)
+        self.ready: PriorityQueue[Scope, tuple[QueueName, str]] = PriorityQueue(_line_of)
         self.retries: Timers[Scope, Priority] = Timers()
         self._deferred: dict[Scope, Priority] = {}
         self._failures: dict[Scope, _Failures] = {}
@@ -93,32 +93,32 @@ class Scheduler:
             self.timers.cancel(scope)
         else:
             self.timers.set(scope, work.wake_at, Priority.REPAIR)
-        lane, priority, failures = lane_of(scope), work.priority, self._failures.get(scope)
-        running = scope in self.slots[lane].taken
+        queue, priority, failures = queue_of(scope), work.priority, self._failures.get(scope)
+        running = scope in self.slots[queue].taken
         if failures and not running and (priority is None or failures.minor > work.minor):
             self.retries.cancel(scope)
             self._deferred.pop(scope, None)
             del self._failures[scope]
         if priority is None:
-            self.stats[lane].depth -= self.ready.discard(scope)
+            self.stats[queue].depth -= self.ready.discard(scope)
         elif running or scope in self.retries:
             self._deferred[scope] = min(priority, self._deferred.get(scope, priority))
         elif self.ready.add(
             scope, Priority.RETRY if self.failures(scope) > 1 else priority, self.now
         ):
-            self.stats[lane].added()
+            self.stats[queue].added()
 
     def next_write(self) -> tuple[Scope, Priority] | None:
         """Gives a slot to the first scope that may write. `done` or `failed` frees it."""
         if not self.ready or (found := self.ready.pop(self._allows)) is None:
             return None
         scope, priority, added = found
-        self.stats[lane_of(scope)].taken(self.now - added)
-        self.slots[lane_of(scope)].taken[scope] = Slot(priority, self.now)
+        self.stats[queue_of(scope)].taken(self.now - added)
+        self.slots[queue_of(scope)].taken[scope] = Slot(priority, self.now)
         return scope, priority
 
     def is_running(self, scope: Scope) -> bool:
-        return scope in self.slots[lane_of(scope)].taken
+        return scope in self.slots[queue_of(scope)].taken
 
     def done(self, scope: Scope) -> Priority:
         """Frees the scope's slot after a success. Returns the priority for its next plan."""
@@ -129,8 +129,8 @@ class Scheduler:
     def failed(self, scope: Scope, at_least: float = 0.0, *, minor: bool = False) -> None:
         """Frees the scope's slot after a failure, and sets its retry with exponential backoff."""
         priority = self._free(scope) if self.is_running(scope) else Priority.RETRY
-        self.stats[lane_of(scope)].depth -= self.ready.discard(scope)
-        self.stats[lane_of(scope)].retries += 1
+        self.stats[queue_of(scope)].depth -= self.ready.discard(scope)
+        self.stats[queue_of(scope)].retries += 1
         number = self.failures(scope) + 1
         self._failures[scope] = _Failures(number, minor)
         # Jitter keeps scopes that failed together from retrying together.
@@ -148,18 +148,18 @@ class Scheduler:
             moments += (at for each in self.slots.values() for at in each.changes_after(self.now))
         return earliest(moments)
 
-    def running_seconds(self, lane: Lane, now: float) -> list[float]:
-        return [max(now - slot.since, 0.0) for slot in self.slots[lane].taken.values()]
+    def running_seconds(self, queue: QueueName, now: float) -> list[float]:
+        return [max(now - slot.since, 0.0) for slot in self.slots[queue].taken.values()]
 
-    def scopes_in(self, lane: Lane) -> dict[str, Iterator[Scope]]:
+    def scopes_in(self, queue: QueueName) -> dict[str, Iterator[Scope]]:
         """Returns a queue's scopes by their state, for the debug endpoint."""
         parts: dict[str, Iterable[Scope]] = {
             "ready": self.ready,
-            "running": self.slots[lane].taken,
+            "running": self.slots[queue].taken,
             "backing_off": self.retries,
             "delayed": self.timers,
         }
-        return {name: (x for x in each if lane_of(x) is lane) for name, each in parts.items()}
+        return {name: (x for x in each if queue_of(x) is queue) for name, each in parts.items()}
 
     def _release(self, moment: float, most: int | None) -> None:
         for timers in (self.retries, self.timers):
@@ -169,14 +169,14 @@ class Scheduler:
                 )
                 self.mark(scope, min(priority, waiting))
 
-    def _allows(self, line: tuple[Lane, str], priority: Priority) -> bool:
+    def _allows(self, line: tuple[QueueName, str], priority: Priority) -> bool:
         return self.slots[line[0]].allows(line[1], priority, self.now)
 
     def _free(self, scope: Scope) -> Priority:
-        slot = self.slots[lane_of(scope)].taken.pop(scope)
-        self.stats[lane_of(scope)].work.observe(self.now - slot.since)
+        slot = self.slots[queue_of(scope)].taken.pop(scope)
+        self.stats[queue_of(scope)].work.observe(self.now - slot.since)
         return slot.priority
 
 
-def _line_of(scope: Scope) -> tuple[Lane, str]:
-    return lane_of(scope), scope.namespace
+def _line_of(scope: Scope) -> tuple[QueueName, str]:
+    return queue_of(scope), scope.namespace

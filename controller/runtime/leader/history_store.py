@@ -103,15 +103,15 @@ class HistoryStore:
         return False
 
     def _has_changes(self) -> bool:
-        term = self._engine.term
-        return bool(term and term.taken_up) and self._changes() != self._saved_changes
+        leader_loop = self._engine.leader_loop
+        return bool(leader_loop and leader_loop.serving) and self._changes() != self._saved_changes
 
     def _changes(self) -> tuple[int, int]:
         return self._caches.rewinds, self._engine.cluster.history.changes
 
     def _pack(self) -> bytes:
-        assert self._engine.term
-        packed, dropped = saved.encode(self._engine.term.history(self._clock.now()))
+        assert self._engine.leader_loop
+        packed, dropped = saved.encode(self._engine.leader_loop.history(self._clock.now()))
         if dropped:
             self._warn("size", "the history exceeds 1 MiB, so part of it is kept only in memory")
         return packed

@@ -144,8 +144,12 @@ class Leadership:
         self._caches.progressed.notify()
 
     def _all_observed(self) -> bool:
-        cluster, term = self._engine.cluster, self._engine.term
-        if not (term and term.taken_up and all(each.complete for each in self._caches.required)):
+        cluster, leader_loop = self._engine.cluster, self._engine.leader_loop
+        if not (
+            leader_loop
+            and leader_loop.serving
+            and all(each.complete for each in self._caches.required)
+        ):
             return False
         cluster.drop_observed_writes()
         return not cluster.unobserved_keys()

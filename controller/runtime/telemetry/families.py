@@ -15,10 +15,10 @@ from prometheus_client.core import (
 from cache.informer import Informer
 from controller.allocation.preloading.loads import Limit
 from controller.allocation.sleeper_room import SleeperRoom
+from controller.engine.leader_loop import LeaderLoop
 from controller.engine.scheduling.scheduler import PLAN_QUEUE
 from controller.engine.scheduling.stats import QueueStats
-from controller.engine.term import Term
-from controller.engine.writes import Lane
+from controller.engine.writes import QueueName
 from controller.launcher.versions import VERSIONS
 from controller.model.names import Ref
 from controller.model.preload_jobs import Status
@@ -108,7 +108,7 @@ class Families:
                 family.add_metric(values, informer.counts[count])
         yield from (age, *counters.values())
 
-    def work(self, term: Term | None, now: float) -> Iterator[Metric]:
+    def work(self, leader_loop: LeaderLoop | None, now: float) -> Iterator[Metric]:
         """A standby exports zeros, so that a rate misses no first increase."""
         depth, unfinished, longest, adds, retries = (
             family(f"workqueue_{name}", text, labels=["name"])
@@ -124,10 +124,17 @@ class Families:
             HistogramMetricFamily(f"workqueue_{name}_duration_seconds", text, labels=["name"])
             for name, text in (("queue", "Time queued."), ("work", "Time at work."))
         )
-        for name in (PLAN_QUEUE, *Lane):
-            stats, labels = term.scheduler.stats[name] if term else QueueStats(), [str(name)]
-            is_lane = term and isinstance(name, Lane)
-            running = term.scheduler.running_seconds(Lane(name), now) if term and is_lane else []
+        for name in (PLAN_QUEUE, *QueueName):
+            stats, labels = (
+                leader_loop.scheduler.stats[name] if leader_loop else QueueStats(),
+                [str(name)],
+            )
+            is_write_queue = leader_loop and isinstance(name, QueueName)
+            running = (
+                leader_loop.scheduler.running_seconds(QueueName(name), now)
+                if leader_loop and is_write_queue
+                else []
+            )
             depth.add_metric(labels, stats.depth)
             unfinished.add_metric(labels, sum(running))
             longest.add_metric(labels, max(running, default=0))
@@ -140,9 +147,9 @@ class Families:
             "fma_populator_reconciles", "Writes for launchers.", labels=["result"]
         )
         for result, succeeded in (("success", True), ("error", False)):
-            reconciles.add_metric([result], term.results[succeeded] if term else 0)
+            reconciles.add_metric([result], leader_loop.results[succeeded] if leader_loop else 0)
         yield reconciles
-        dirtied = term.keys_dirtied if term else 0
+        dirtied = leader_loop.keys_dirtied if leader_loop else 0
         yield CounterMetricFamily(
             "fma_populator_keys_dirtied", "Keys that events dirtied.", dirtied
         )
@@ -226,9 +233,12 @@ class Families:
             looping.add_metric(self._labels(*model), value)
         yield from (counts, looping)
 
-    def spares(self, fleet: Cluster, term: Term) -> Iterator[Metric]:
+    def spares(self, fleet: Cluster, leader_loop: LeaderLoop) -> Iterator[Metric]:
         labels = self._labels("namespace", "lcfg_name")
-        index, results = term.context.allocator.sleepers.index, term.preloaders.results
+        index, results = (
+            leader_loop.context.allocator.sleepers.index,
+            leader_loop.preloaders.results,
+        )
         wanted = _gauge("spares_wanted", "Spares that models should have.", [*labels, "kind"])
         missing = _gauge("spares_missing", "Those that they lack.", [*labels, "kind"])
         loads = CounterMetricFamily(
@@ -250,8 +260,8 @@ class Families:
                 loads.add_metric([*values, status.value], results.counts[config, status])
             seconds.add_metric(values, results.gpu_seconds.get(config, 0.0))
         yield from (wanted, missing, loads, seconds)
-        yield from self._spares_by_model(term.context.allocator.sleepers)
-        use = term.context.allocator.sleepers.totals.use
+        yield from self._spares_by_model(leader_loop.context.allocator.sleepers)
+        use = leader_loop.context.allocator.sleepers.totals.use
         for name, text, value in (
             ("instance_memory_bytes", "Host memory of all instances.", use.memory // UNIT),
             ("instance_memory_limit_bytes", "What the nodes allow.", use.memory_limit // UNIT),

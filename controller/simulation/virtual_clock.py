@@ -14,7 +14,7 @@ from controller.planning.events import EventRecord
 Action = Callable[[], object]
 
 
-class Agenda:
+class VirtualClock:
     def __init__(self, engine: Engine, now: float) -> None:
         self.engine, self.now = engine, now
         self._due: list[tuple[float, int, Action]] = []
@@ -43,18 +43,18 @@ class Agenda:
 class Gauge:
     """An amount that changes in steps, with its peak and its mean over time."""
 
-    def __init__(self, agenda: Agenda) -> None:
+    def __init__(self, clock: VirtualClock) -> None:
         self.value = 0
-        self._agenda = agenda
+        self._clock = clock
         self.restart()
 
     def restart(self) -> None:
         self.peak, self._area = self.value, 0.0
-        self._began = self._changed = self._agenda.now
+        self._began = self._changed = self._clock.now
 
     def add(self, amount: int) -> None:
-        self._area += self.value * (self._agenda.now - self._changed)
-        self.value, self._changed = self.value + amount, self._agenda.now
+        self._area += self.value * (self._clock.now - self._changed)
+        self.value, self._changed = self.value + amount, self._clock.now
         self.peak = max(self.peak, self.value)
 
     def mean(self) -> float:

@@ -17,7 +17,7 @@ from controller.engine.reconcilers.node_pods import NodePodLists
 from controller.engine.reconcilers.preloaders import Preloaders
 from controller.engine.reconcilers.statuses import Statuses
 from controller.engine.scheduling.scheduler import Scheduler
-from controller.engine.writes import Lane, Outcome, Priority, Scope, Write, lane_of
+from controller.engine.writes import Outcome, Priority, QueueName, Scope, Write, queue_of
 from controller.model.configs import Config
 from controller.model.devices import DeviceClass
 from controller.model.disruption_budgets import DisruptionBudget
@@ -51,7 +51,7 @@ _STATUSES = Halt(Stage.REPORT, "the statuses")
 _STARTS = Halt(Stage.REPORT, "the counts of starts")
 
 
-class Term:
+class LeaderLoop:
     def __init__(self, setup: Setup, cluster: Cluster, lead: Lead, now: float) -> None:
         several = len(setup.served) > 1 or setup.served == ("",)
         self.scheduler = Scheduler(setup.max_in_flight, several_namespaces=several)
@@ -70,7 +70,7 @@ class Term:
         self._budgets = DisruptionBudgets(context)
         self.preloaders = Preloaders(context)
         self.starts = Starts(cluster, context.counts)
-        self.taken_up: set[str] = set()
+        self.serving: set[str] = set()
         """The served namespaces whose history has been restored."""
         self.assessed = False
         """Whether every key has been planned once, so that the counts are complete."""
@@ -81,16 +81,16 @@ class Term:
         self._stagings_seen = (-1, -1)
         self._histories = dict(lead.histories)
         self._parked: dict[str, dict[Scope, Priority]] = {}  # by namespace
-        self._reconcilers: dict[Lane, Reconciler[Any]] = {
-            Lane.LAUNCHERS: self.launchers,
-            Lane.DRY_RUNS: self.dry_runs,
-            Lane.CONFIG_STATUSES: self.statuses,
-            Lane.POLICY_STATUSES: self.statuses,
-            Lane.DEVICE_CLASSES: self.device_classes,
-            Lane.BUDGETS: self._budgets,
-            Lane.NODE_PODS: self._node_pods,
-            Lane.PRELOADERS: self.preloaders,
-            Lane.MEASUREMENTS: self._measurements,
+        self._reconcilers: dict[QueueName, Reconciler[Any]] = {
+            QueueName.LAUNCHERS: self.launchers,
+            QueueName.DRY_RUNS: self.dry_runs,
+            QueueName.CONFIG_STATUSES: self.statuses,
+            QueueName.POLICY_STATUSES: self.statuses,
+            QueueName.DEVICE_CLASSES: self.device_classes,
+            QueueName.BUDGETS: self._budgets,
+            QueueName.NODE_PODS: self._node_pods,
+            QueueName.PRELOADERS: self.preloaders,
+            QueueName.MEASUREMENTS: self._measurements,
         }
         self.lists_changed(set(), now)
 
@@ -103,7 +103,7 @@ class Term:
     def synced(self, namespace: str) -> bool:
         """Whether the namespace's lists are complete and its history restored."""
         served = self._cluster.served_as(namespace)
-        return served in self._cluster.listed and served in self.taken_up
+        return served in self._cluster.listed and served in self.serving
 
     def history(self, now: float) -> saved.Saved:
         """Returns the history to save. A namespace that is not served yet keeps what was loaded."""
@@ -145,13 +145,13 @@ class Term:
     def lists_changed(self, keys: set[Key], now: float) -> None:
         """Starts to serve the namespaces whose lists are now complete, and resumes paused ones."""
         cluster = self._cluster
-        for served in sorted(cluster.listed - self.taken_up):
+        for served in sorted(cluster.listed - self.serving):
             for namespace in [each for each in self._histories if served in ("", each)]:
                 halt = Halt(Stage.INDEX, "the saved history", Key(namespace, "", ""))
                 with cluster.halts.containing(halt, now):
                     saved.restore(cluster, self._histories.pop(namespace), namespace, now)
-            self.taken_up.add(served)
-            self.launchers.take_up(served, gives_grace=not self._preview)
+            self.serving.add(served)
+            self.launchers.start_serving(served, gives_grace=not self._preview)
         for namespace in list(filter(self.synced, self._parked)):
             for scope, priority in self._parked.pop(namespace).items():
                 self.scheduler.mark(scope, priority)
@@ -176,7 +176,7 @@ class Term:
         # 3. Dirty scopes are planned, and those that need a write are queued.
         self._plan_some(now)
         # 4. The summaries of many keys are brought up to date.
-        self.assessed |= self.planned and bool(self.taken_up)
+        self.assessed |= self.planned and bool(self.serving)
         if self.planned:
             self._attempt(_STAGINGS, self._sum_up_stagings, now)
         if not self._preview:
@@ -201,15 +201,15 @@ class Term:
     def record(self, outcome: Outcome, now: float) -> None:
         scheduler, scope, failure = self.scheduler, outcome.write.scope, outcome.failure
         scheduler.advance(now)
-        lane = lane_of(scope)
+        queue = queue_of(scope)
         try:
-            retry = self._reconcilers[lane].record(outcome, now)
+            retry = self._reconcilers[queue].record(outcome, now)
         except Exception as fault:
             self._note_fault(scope, fault)
             return
         if failure and failure.by_admission and failure.retry_after:
-            scheduler.slots[lane].pause(scope.namespace, now, failure.retry_after)
-        if lane is Lane.LAUNCHERS:
+            scheduler.slots[queue].pause(scope.namespace, now, failure.retry_after)
+        if queue is QueueName.LAUNCHERS:
             self.results[retry is None] += 1
         if retry:
             self._retry(outcome, retry)
@@ -306,7 +306,7 @@ class Term:
             parked[scope] = min(cause, parked.get(scope, cause))
             return
         try:
-            work = self._reconcilers[lane_of(scope)].plan(scope, cause, now)
+            work = self._reconcilers[queue_of(scope)].plan(scope, cause, now)
         except Exception as fault:  # A fault in one scope must not stop the others.
             self._cluster.halts.note(_halt_of(scope), fault, now)
             self.scheduler.timers.set(scope, now + 1, Priority.RETRY)
@@ -317,7 +317,7 @@ class Term:
         write = None
         try:
             if not scope.namespace or self.synced(scope.namespace):
-                write = self._reconcilers[lane_of(scope)].begin(scope, priority, now)
+                write = self._reconcilers[queue_of(scope)].begin(scope, priority, now)
         except Exception as fault:
             self._note_fault(scope, fault)
             return None
