@@ -18,7 +18,7 @@ TIMING = (
     Flag(
         "node-grace",
         duration(0),
-        "How long Ready launchers stay after their node stops matching a policy.",
+        "How long Ready launchers stay after a change of their node lowers its count.",
         Options.node_grace,
     ),
     Flag(
