@@ -11,7 +11,7 @@ from controller.cli.demo.command import launcher_for
 from controller.cli.main import main
 from controller.sandbox import objects
 from controller.sandbox.objects import FMA, GPU, annotation
-from tests.api.test_sandbox import leave, serve, visit
+from tests.api.test_sandbox import leave, serve, signature, visit
 from tests.support.commands import report, says
 from tests.support.launchers import binder_running, controlled_launcher_for, deleted, with_options
 from tests.support.preloading import PRIORITY_CLASS, harm_done
@@ -39,6 +39,11 @@ async def all_match(world, build):
     return all(hashes(pod) == wanted for pod in await world.launchers())
 
 
+async def all_show_a_model(world):
+    shown = [annotation(pod, "vllm-instance-signature") for pod in await world.launchers()]
+    return all(each and each != signature([]) for each in shown)
+
+
 async def test_a_switch_of_the_binder_either_way_keeps_launchers_and_sleepers(world):
     await world.add_nodes("n1", resources={GPU: 1})
     await world.apply(objects.config("vllm"), model("a"), model("b", 8006))
@@ -49,7 +54,10 @@ async def test_a_switch_of_the_binder_either_way_keeps_launchers_and_sleepers(wo
         await visit(world, binder, "a")
         for version, build in (("v0.8", controlled_launcher_for), ("v0.6", launcher_for)):
             binder.build_launcher = build
-            await visit(world, binder, "b")
+            await serve(world, binder, version, "b")
+            # A real load outlasts the sidecar's lag, but this one is instant.
+            await eventually(partial(all_show_a_model, world))
+            await leave(world, version)
             await eventually(partial(all_match, world, build))
             await eventually(partial(world.metric, "fma_populator_fma_version", version=version), 1)
             await eventually(partial(says, world, f'"version": "{version}"', "status"))
