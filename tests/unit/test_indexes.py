@@ -107,10 +107,10 @@ def test_indexes_equal_a_naive_recomputation_and_every_changed_key_is_planned_ag
             assert_equals_naive(world, key)
 
 
-def reader_of(world):
+def reader_of(world, has_gangs=True):
     """An engine as a command has it: the lists in any order, and the history."""
-    engine = Engine(OPTIONS)
-    if not world.has_gangs:
+    engine = Engine(world.cluster.options)
+    if not has_gangs:
         engine.apply(NO_GANGS, world.now)
     for record in world.random.sample(list(world.records.values()), len(world.records)):
         engine.apply(Changed(None, record), world.now)
@@ -151,7 +151,7 @@ def test_a_command_that_reads_the_history_decides_as_the_controller_does(seed):
     for _ in range(40):
         for _ in range(10):
             world.step()
-        reader = reader_of(world)
+        reader = reader_of(world, world.has_gangs)
         for key in KEYS:
             ours, theirs = (answer(each, key, world.now) for each in (world.engine, reader))
             reasons.update(reason.code for reason in ours["reasons"])

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from controller.engine.changes import Changed, Lead
+from controller.engine.changes import Lead
 from controller.engine.driver import run_until_idle
 from controller.engine.engine import Engine
 from controller.model.names import Key
@@ -12,7 +12,7 @@ from controller.planning.actions import Create, Delete
 from controller.state.node_state import node_state
 from tests.unit.fleets import BOTH, Fleet, options
 from tests.unit.pool import ALL_LISTED
-from tests.unit.test_indexes import differences, leftovers
+from tests.unit.test_indexes import differences, leftovers, reader_of
 
 SEEDS = 4
 NAMESPACES, CONFIGS, NODES = ("ns", "other"), ("c", "d"), ("n0", "n1")
@@ -74,17 +74,6 @@ class RandomFleet(Fleet):
     def is_quiet(self):
         booted = all(each.ready for each in self.launchers.values())
         return booted and not (self.preloaders() or self.room.queue.is_waiting)
-
-
-def reader_of(fleet):
-    """An engine as a command has it: the lists in any order, and the history."""
-    engine = Engine(fleet.cluster.options)
-    for record in fleet.random.sample(list(fleet.records.values()), len(fleet.records)):
-        engine.apply(Changed(None, record), fleet.now)
-    engine.apply(ALL_LISTED, fleet.now)
-    engine.apply(Lead({"": fleet.history()}, preview=True), fleet.now)
-    run_until_idle(engine, fleet.now)
-    return engine
 
 
 def sums(engine):

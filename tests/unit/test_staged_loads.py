@@ -150,7 +150,7 @@ def test_a_staging_that_is_complete_stays_so_when_its_spares_gpu_is_taken():
     assert fleet.available("b", staged=True) == 1
 
 
-def test_an_old_failure_does_not_let_a_bad_template_be_staged():
+def recovered_from_a_failure():
     fleet = Fleet(1, 2)
     fleet.set_truth("a", gibibytes=16, error="the hub timed out")
     fleet.set_model("a", preload=1)
@@ -159,20 +159,18 @@ def test_an_old_failure_does_not_let_a_bad_template_be_staged():
     fleet.serve("a")
     fleet.after(7200)
     assert fleet.available("a") == 1
+    return fleet
+
+
+def test_an_old_failure_does_not_let_a_bad_template_be_staged():
+    fleet = recovered_from_a_failure()
     fleet.config("next", image="two", next_for="c", limit="10Gi")
     fleet.after(1200)
     assert fleet.staging().phase == "Halted"
 
 
 def test_an_old_failure_does_not_drop_the_declared_spare_from_a_good_template():
-    fleet = Fleet(1, 2)
-    fleet.set_truth("a", gibibytes=16, error="the hub timed out")
-    fleet.set_model("a", preload=1)
-    fleet.until(lambda: fleet.cluster.history.preload_failures)
-    fleet.set_truth("a", gibibytes=16)
-    fleet.serve("a")
-    fleet.after(7200)
-    assert fleet.available("a") == 1
+    fleet = recovered_from_a_failure()
     fleet.config("next", image="two", next_for="c")
     fleet.after(1200)
     assert (fleet.staging().phase, fleet.available("a", staged=True)) == ("Staged", 1)
