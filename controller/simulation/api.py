@@ -27,7 +27,7 @@ from controller.model.disruption_budgets import decode_budget
 from controller.model.fields import Json
 from controller.model.instances import decode_saved
 from controller.model.pod_groups import PodGroup
-from controller.model.pods import Launcher, decode_as_launcher
+from controller.model.pods import LOADING_FORMAT, Launcher, decode_as_launcher
 from controller.model.preload_jobs import Job
 from controller.model.preloaders import Preloader
 from controller.planning.actions import (
@@ -162,7 +162,7 @@ def _patched(launcher: Launcher, metadata: Json) -> Json:
             case names.CONFIG_HASH:
                 fields["config_hash"] = text or ""
             case names.LOADING:
-                fields["preloader"] = (text or "").removeprefix("v1 ")
+                fields["preloader"] = (text or "").removeprefix(LOADING_FORMAT)
             case names.SCALE_DOWN_MARK:
                 fields["allows_scale_down"] = bool(text)
     if "ownerReferences" in metadata:

@@ -12,14 +12,13 @@ from controller.allocation.fit import memory_of
 from controller.engine.changes import Record
 from controller.model.names import Ref
 from controller.model.nodes import Node
-from controller.model.quantity import UNIT
+from controller.model.quantity import GIB
 from controller.model.requests import MEMORY
 from controller.model.server_configs import ServerConfig
 from controller.model.vllm_options import parse_vllm_options
 from controller.simulation.scenario import GPU_MEMORY, Scenario, Traits
 from controller.simulation.store import Store
 
-GIB = 2**30 * UNIT
 # Measured with a 7B model on an H100: its host memory, and what it takes of the GPU in GiB
 # while it sleeps, and beyond its share while it is awake.
 USUAL_SIZE, _SLEEPER_GIB, _OVERHEAD_GIB = 31 * GIB, 1.9, 1.3

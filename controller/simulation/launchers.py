@@ -13,8 +13,9 @@ from controller.model.names import Ref
 from controller.model.nodes import Node
 from controller.model.placements import Placement
 from controller.model.pods import Launcher, Models
+from controller.model.quantity import GIB
 from controller.sandbox.instances import Instance, State, signature
-from controller.simulation.hardware import GIB, Hardware, Model
+from controller.simulation.hardware import Hardware, Model
 from controller.simulation.scheduler import keeps_off, placement_in, refusal, unselective
 from controller.simulation.store import Store
 from controller.simulation.virtual_clock import Gauge

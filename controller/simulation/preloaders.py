@@ -7,8 +7,9 @@ from controller.engine.changes import Record
 from controller.model.preload_jobs import Report, Result, Status
 from controller.model.preloaders import Preloader
 from controller.model.preloads import LOAD_SECONDS
+from controller.model.quantity import GIB
 from controller.sandbox.instances import Instance
-from controller.simulation.hardware import GIB, Hardware, Model
+from controller.simulation.hardware import Hardware, Model
 from controller.simulation.launchers import LauncherPod, LauncherPods
 from controller.simulation.requesters import Requesters
 from controller.simulation.scheduler import NO_GPUS, Scheduler

@@ -20,9 +20,10 @@ from controller.simulation.hardware import Model
 from controller.simulation.loads import Arrival, peak
 from controller.simulation.requesters import Visit
 from controller.simulation.scenario import Scenario
-from controller.simulation.scheduler import cards_of, gpus_of, keeps_off
+from controller.simulation.scheduler import cards_of, keeps_off
 from controller.simulation.virtual_clock import Gauge
 from controller.simulation.world import World
+from controller.state.gpus import gpu_count
 
 # The pool and the declared spares are in place before the first arrival.
 _LEAD_SECONDS = 3600.0
@@ -156,7 +157,7 @@ class Fleet:
     """Tells beforehand whether a requester could ever be scheduled."""
 
     def __init__(self, scenario: Scenario) -> None:
-        self._nodes = [each for each in scenario.fleet() if gpus_of(each)]
+        self._nodes = [each for each in scenario.fleet() if gpu_count(each)]
         self._requesters = Simulation(replace(scenario, nodes=[]), 0).requesters
 
     def check(self, model: Ref, gpus: int) -> None:

@@ -11,19 +11,18 @@ from msgspec import structs
 from controller.allocation.fit import is_being_emptied
 from controller.engine.changes import Record
 from controller.model import affinity, pod_wire
-from controller.model.accelerators import CLASS_PREFIX
 from controller.model.devices import DeviceClaim, DeviceClass
 from controller.model.fields import Json
 from controller.model.names import Ref
 from controller.model.nodes import Node
 from controller.model.placements import Placement, placement_of
 from controller.model.pods import Launcher
-from controller.model.quantity import UNIT
 from controller.model.requests import HOST_PORT
 from controller.model.wire import decode_as
 from controller.sandbox.objects import gpu_uuid
 from controller.simulation.scenario import Scenario
 from controller.simulation.store import Store
+from controller.state.gpus import gpu_count
 
 NO_GPUS = "1 Insufficient nvidia.com/gpu."
 _ROUNDING = 0.001
@@ -67,13 +66,9 @@ def refusal(store: Store, pod: Launcher) -> str:
     return ""
 
 
-def gpus_of(node: Node) -> int:
-    return node.allocatable.get(CLASS_PREFIX + "gpu", 0) // UNIT
-
-
 def cards_of(node: Node) -> int:
     """Counts a GPU once, however many shares of it the node offers."""
-    return gpus_of(node) // node.shares_per_gpu
+    return gpu_count(node) // node.shares_per_gpu
 
 
 class Scheduler:

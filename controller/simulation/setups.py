@@ -17,7 +17,7 @@ from controller.model.server_configs import ServerConfig, decode_server_config
 from controller.simulation.hardware import gpu_mebibytes, size_of, utilization_for
 from controller.simulation.loads import Arrival, peak
 from controller.simulation.scenario import Scenario, Traits
-from controller.simulation.scheduler import gpus_of
+from controller.state.gpus import gpu_count
 
 _ANY_GPU_NODE = {"labelSelector": {}, "allocatableResources": {CLASS_PREFIX + "gpu": {"min": 1}}}
 _LIMIT_MARGIN, _REQUEST = 1.1, "4Gi"
@@ -87,7 +87,7 @@ def repaired(scenario: Scenario) -> Scenario:
 
 def lower_utilization(scenario: Scenario) -> float:
     """Returns the --gpu-memory-utilization that lets the smallest GPU keep several sleepers."""
-    smallest = min(gpu_mebibytes(node) for node in scenario.fleet() if gpus_of(node))
+    smallest = min(gpu_mebibytes(node) for node in scenario.fleet() if gpu_count(node))
     sleepers = min(len(scenario.models), _MOST_SLEEPERS)
     return max(utilization_for(smallest, sleepers), _LEAST_UTILIZATION)
 

@@ -8,8 +8,8 @@ from controller.model.fields import Json
 from controller.simulation import setups
 from controller.simulation.runner import Runner
 from controller.simulation.scenario import Scenario
-from controller.simulation.scheduler import gpus_of
 from controller.simulation.summary import faults_of, lacks_gpus
+from controller.state.gpus import gpu_count
 
 AS_GIVEN, AUTO = "the files as they are", "preload: auto"
 _LEAST_GAIN = 0.01
@@ -82,7 +82,7 @@ class Sizing:
         auto = setups.with_auto(steered)
         self._mild = [Setup("steering", steered)] if auto != steered else []
         self._mild.append(Setup(AUTO, auto, auto != steered))
-        gpus, models = [gpus_of(each) for each in given.fleet()], len(given.models)
+        gpus, models = [gpu_count(each) for each in given.fleet()], len(given.models)
         # Each model could sleep on each GPU, but only starts and preloads leave sleepers.
         self._largest = min(sum(gpus) * (models + 1), len(runner.arrivals) + models * max(gpus))
 

@@ -11,7 +11,7 @@ from controller.launcher.template import memory_limit
 from controller.model.configs import Config
 from controller.model.names import Ref
 from controller.model.pods import Launcher, Models
-from controller.model.quantity import GIB, MIB
+from controller.model.quantity import MIB
 from controller.model.requests import MEMORY
 from controller.model.server_configs import ServerConfig
 from controller.state.history import History
@@ -23,8 +23,6 @@ from controller.state.revisions import Revision
 DEFAULT_LOAD_SECONDS, WAKE_SECONDS = 86.0, 4.0
 # A model that has never started is valued as one that starts every ten hours.
 _STARTS_AN_HOUR_OF_ANY_MODEL = 0.1
-# What vLLM takes for each GPU besides the weights. PyTorch may round those up to twice their size.
-_OVERHEAD = 3 * GIB
 
 
 class SizeSource(StrEnum):
@@ -86,10 +84,7 @@ class Profiles:
         if measured := facts.measured_mebibytes * MIB:
             return Size(measured, SizeSource.MEASURED, measured)
         models = self._inventory.models_with(config, digest)
-        backed_up, least, most = facts.backed_up_mebibytes * MIB, 0, 0
-        if backed_up:
-            gpus = facts.gpus or (models[0].gpus if models else 1)
-            least, most = gpus * (backed_up + _OVERHEAD), gpus * (2 * backed_up + _OVERHEAD)
+        least, most = facts.size_bounds(models[0].gpus if models else 1)
         sizes = (each.preload.sleep_memory or 0 for each in models)
         declared = max(sizes, default=facts.declared_mebibytes * MIB)
         revision = self._revisions.get(config)

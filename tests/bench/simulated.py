@@ -8,8 +8,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from controller.model.names import Ref
+from controller.model.quantity import GIB
 from controller.sandbox import objects
-from controller.simulation.hardware import GIB
 from controller.simulation.run import simulate
 from controller.simulation.scenario import Rollout, Scenario, Traits
 from controller.simulation.summary import summarize

@@ -12,7 +12,7 @@ from controller.model.annotations import DURATION, read_option
 from controller.model.devices import decode_slice
 from controller.model.fields import Json, as_map, invalid
 from controller.model.placements import Placement
-from controller.model.quantity import GIB, MIB
+from controller.model.quantity import MIB
 from controller.model.server_configs import ServerConfig
 from controller.runtime.leader.history_store import LABELS, packed_in
 from controller.simulation.scenario import Traits
@@ -90,9 +90,9 @@ class Exports:
 
 def _size(model: ServerConfig, facts: ModelFacts) -> int:
     """Returns the measured size, else a credible declared one, else the log's bound, else 0."""
-    declared, backed_up = model.preload.sleep_memory or 0, facts.backed_up_mebibytes * MIB
-    least, most = ((facts.gpus or model.gpus) * (x * backed_up + 3 * GIB) for x in (1, 2))
-    return facts.measured_mebibytes * MIB or (most if backed_up and declared < least else declared)
+    declared = model.preload.sleep_memory or 0
+    least, most = facts.size_bounds(model.gpus)
+    return facts.measured_mebibytes * MIB or (most if declared < least else declared)
 
 
 def _in(by_namespace: dict[str, T], namespace: str) -> T | None:

@@ -37,7 +37,7 @@ from controller.simulation import loads
 from controller.simulation.loads import Arrival
 from controller.simulation.run import Fleet
 from controller.simulation.scenario import Rollout, Scenario, Times
-from controller.simulation.scheduler import gpus_of
+from controller.state.gpus import gpu_count
 from controller.state.options import Options
 from controller.state.suspects import config_missing
 
@@ -84,7 +84,7 @@ def read_scenario(values: dict[str, Any]) -> Scenario:
         omits_namespace=all(each.namespace != "default" for each in manifests),
         slices=[] if values["nodes"] else exports.slices,
     )
-    if not any(map(gpus_of, scenario.fleet())):
+    if not any(map(gpu_count, scenario.fleet())):
         raise BadInput(
             "no Node in the files has a GPU in status.allocatable or in a ResourceSlice; "
             "or give --nodes=16x2"
