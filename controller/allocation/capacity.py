@@ -62,6 +62,11 @@ def sleepers_per_gpu(settings: GpuSettings) -> int:
     return max(math.floor(left / _GPU_MEMORY_OF_A_SLEEPER), 0)
 
 
+def lowest_sleepers_per_gpu(state: NodeState) -> int:
+    """Returns the lowest `sleepers_per_gpu` among the node's namespaces, or 0 if it has none."""
+    return min(map(sleepers_per_gpu, state.gpu_settings.values()), default=0)
+
+
 def why_no_sleeper_fits(settings: GpuSettings) -> str:
     """Returns why a GPU has no room for any sleeper, or an empty string if it has."""
     if sleepers_per_gpu(settings):
@@ -99,7 +104,7 @@ def crowded_gpus(state: NodeState, launchers: Collection[LauncherState]) -> dict
     """Returns the GPUs that these launchers' sleepers take past the limit, and by how many."""
     if not state.gpu_settings:
         return {}
-    most = max(min(map(sleepers_per_gpu, state.gpu_settings.values())), 1)
+    most = max(lowest_sleepers_per_gpu(state), 1)
     return {gpu: count - most for gpu, count in sleepers_by_gpu(launchers).items() if count > most}
 
 

@@ -28,7 +28,7 @@ NO_USE = RoomUse()
 def use_of(state: NodeState) -> RoomUse:
     launchers = capacity.staying(state)
     crowds = capacity.sleepers_by_gpu(launchers).values()
-    most = min(map(capacity.sleepers_per_gpu, state.gpu_settings.values()), default=0)
+    most = capacity.lowest_sleepers_per_gpu(state)
     return RoomUse(
         sum(each.memory for each in launchers),
         capacity.memory_limit_of(state) or 0,

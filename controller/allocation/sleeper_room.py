@@ -152,10 +152,10 @@ class SleeperRoom:
         found, wake_at = {}, []
         before, unused_since = self._unused_since.get(state.node.name, {}), {}
         for launcher in (each for each in state.launchers if each.may_go):
-            pod, instances = launcher.pod, launcher.instances
+            pod = launcher.pod
             if launcher.is_broken and pod.key in preloading:
                 found[pod] = DeleteReason.SLEEPER_DIED
-            elif instances and all(each.digest and not each.models for each in instances):
+            elif launcher.has_only_deleted_models:
                 unused_since[pod.uid] = before.get(pod.uid, now)
                 if now >= (goes_at := unused_since[pod.uid] + _DELETED_MODEL_SECONDS):
                     found[pod] = DeleteReason.MODEL_DELETED

@@ -133,6 +133,12 @@ class Cluster:
         """Returns why the API cannot be used: None if it can, and "" while that is unknown."""
         return self._problems.get((api, self.served_as(namespace)))
 
+    def why_quotas_are_unknown(self, namespace: str) -> str:
+        """Returns why the namespace's quotas cannot be read, or an empty string if they can."""
+        if (problem := self.problem_with(OptionalApi.QUOTAS, namespace)) is None:
+            return ""
+        return f"ResourceQuotas cannot be read: {problem or 'they are being listed'}"
+
     def policy_errors(self, policy: Ref) -> tuple[str, ...]:
         return self.policies[policy].errors or tuple(filter(None, [self.key_limit.error(policy)]))
 

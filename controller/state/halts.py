@@ -10,7 +10,7 @@ from typing import NamedTuple
 from controller.model.names import Key, title
 from controller.model.server_configs import ServerConfig
 from controller.state.counting import index
-from controller.state.timers import Timers
+from controller.state.timers import Timers, earliest
 
 RETRY_SECONDS = 10.0
 EVERYWHERE = Key("", "", "")
@@ -73,7 +73,7 @@ class Halts:
 
     @property
     def wake_at(self) -> float | None:
-        return min(filter(None, (self._retries.first(), self._ends.first())), default=None)
+        return earliest((self._retries.first(), self._ends.first()))
 
     def of(self, key: Key) -> list[Halt]:
         if not self.by_place:

@@ -35,7 +35,6 @@ class InstanceState(Struct, frozen=True, gc=False):
     """The InferenceServerConfigs whose requesters could use it."""
     asleep: bool = True
     last_used: int = 0
-    uses: int = 0
     wake_failed: bool = False
     """A wake of its model has failed on this node."""
 
@@ -72,6 +71,11 @@ class LauncherState(Struct, frozen=True, gc=False, eq=False):
     def is_unused(self) -> bool:
         """Whether the launcher is empty, and no load has taken it."""
         return self.is_empty and self.role is not Role.LOADING
+
+    @property
+    def has_only_deleted_models(self) -> bool:
+        """Whether it has instances, and no InferenceServerConfig is left for any of them."""
+        return bool(self.instances) and all(x.digest and not x.models for x in self.instances)
 
 
 class GpuSettings(Struct, frozen=True, gc=False):
@@ -235,7 +239,6 @@ class _KeyReader:
             tuple(each.ref for each in inventory.models_of(launcher, instance)),
             asleep,
             instance.last_used,
-            instance.uses,
             inventory.has_failed_wake(launcher, instance),
         )
 

@@ -14,7 +14,7 @@ from controller.model.charges import Charge, charge_of
 from controller.model.names import Key, Ref
 from controller.model.quotas import launchers_within
 from controller.model.requests import HOST_PORT, MEMORY, PODS, Requests
-from controller.state.cluster import Cluster, OptionalApi
+from controller.state.cluster import Cluster
 from controller.state.counting import index, put
 from controller.state.graces import GraceKind
 from controller.state.node_state import Generation, LauncherState, NodeState
@@ -153,8 +153,8 @@ class Pools:
 
     def _quota_room(self, config: Ref, revision: Revision) -> tuple[int, str]:
         cluster = self._cluster
-        if (problem := cluster.problem_with(OptionalApi.QUOTAS, config.namespace)) is not None:
-            return 0, f"ResourceQuotas cannot be read: {problem or 'they are being listed'}"
+        if why := cluster.why_quotas_are_unknown(config.namespace):
+            return 0, why
         if not (revision.template and (quotas := cluster.quotas.get(config.namespace))):
             return sys.maxsize, ""
         if self._charges.get(config, (None,))[0] is not revision:

@@ -221,12 +221,9 @@ class LoadQueue:
         desired, states = self.canaries[key], self._index.states
         started = [x.job.node for x in running if x.job.template_hash == desired.template_hash]
         started += (x.key.node for x in self._waiting if x.staged and x.key.config == key.config)
-        found: Load | Blocked | None = self.search.why_halted(desired, running, now)
-        if any(states[node].node.hardware == states[key.node].node.hardware for node in started):
-            found = IN_LINE
-        found = found or self.search.allowed(
-            self.search.place_on(desired, key.node, now, is_canary=True), running
-        )
+        found: Load | Blocked = IN_LINE
+        if all(states[node].node.hardware != states[key.node].node.hardware for node in started):
+            found = self.search.load_on(desired, key.node, running, now, is_canary=True)
         if isinstance(found, Blocked):
             self._retries.set(key, now + _RETRY_SECONDS[found.until], -1)
         return SearchResult(found, 1)
@@ -243,21 +240,8 @@ class LoadQueue:
     def _resume(self, running: list[Preloader], now: float) -> Load | None:
         """Returns a waiting load whose launchers are Ready, and drops those that cannot go on."""
         for pool, (load, until) in list(self._waiting.items()):
-            desired, node = self._index.desired.get(load.desired.id), pool.key.node
-            found: Load | Blocked | None = None
-            if desired and node in self._index.nodes.get(pool.key.config_ref, ()):
-                is_needed = (
-                    pool.key in self.canaries if load.is_canary else self._index.is_short(desired)
-                )
-                if is_needed:
-                    halt = Halt.of_model(Stage.PRELOAD, desired.model)
-                    with self._cluster.halts.containing(halt, now):
-                        found = self.search.why_halted(
-                            desired, running, now
-                        ) or self.search.allowed(
-                            self.search.place_on(desired, node, now, is_canary=load.is_canary),
-                            running,
-                        )
+            desired = self._index.desired.get(load.desired.id)
+            found = self._place_again(load, desired, running, now) if desired else None
             if isinstance(found, Load) and found.launchers:
                 self._set_waiting(pool, None)
                 return found
@@ -272,6 +256,17 @@ class LoadQueue:
                 index(self._due, pool.key.namespace, desired.id, False)
                 self._retries.set(desired.id, now + _RETRY_SECONDS_OF_AUTO, -1)
             self._set_waiting(pool, None)
+        return None
+
+    def _place_again(
+        self, load: Load, desired: DesiredSpares, running: list[Preloader], now: float
+    ) -> Load | Blocked | None:
+        """Places a waiting load on its node again. Returns None if it is not needed, or fails."""
+        key, is_canary = load.key, load.is_canary
+        is_needed = key in self.canaries if is_canary else self._index.is_short(desired)
+        if is_needed and key.node in self._index.nodes.get(key.config_ref, ()):
+            with self._cluster.halts.containing(Halt.of_model(Stage.PRELOAD, desired.model), now):
+                return self.search.load_on(desired, key.node, running, now, is_canary=is_canary)
         return None
 
     def _set_waiting(self, pool: PoolId, waiting: _Waiting | None) -> None:

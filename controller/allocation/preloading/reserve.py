@@ -14,7 +14,7 @@ from controller.model.preloaders import Preloader
 from controller.model.quantity import UNIT
 from controller.model.quotas import why_no_preloader, would_admit_without
 from controller.model.requesters import Requester
-from controller.state.cluster import Cluster, OptionalApi
+from controller.state.cluster import Cluster
 from controller.state.node_state import NodeState
 from controller.state.roles import Role
 
@@ -60,8 +60,8 @@ class Reserve:
 
     def lacks_quota(self, load: Load, running: list[Preloader]) -> Blocked | None:
         cluster, model = self._cluster, load.desired.model
-        if (problem := cluster.problem_with(OptionalApi.QUOTAS, model.namespace)) is not None:
-            return Blocked(f"ResourceQuotas cannot be read: {problem or 'they are being listed'}")
+        if why := cluster.why_quotas_are_unknown(model.namespace):
+            return Blocked(why)
         if not (quotas := cluster.quotas.get(model.namespace)):
             return None
         manifests = manifests_of(cluster, model, job_of(load, "preloader"))

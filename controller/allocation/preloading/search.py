@@ -73,6 +73,20 @@ class LoadSearch:
         )
         return place(desired, candidate, now)
 
+    def load_on(
+        self,
+        desired: DesiredSpares,
+        node: str,
+        running: list[Preloader],
+        now: float,
+        *,
+        is_canary: bool,
+    ) -> Load | Blocked:
+        """Returns the best load on one node, if the model's backoff and the reserve allow it."""
+        if blocked := self.why_halted(desired, running, now):
+            return blocked
+        return self._allowed(self.place_on(desired, node, now, is_canary=is_canary), running)
+
     def is_proven(self, desired: DesiredSpares, hardware: str) -> bool:
         """Whether the staged template has loaded a model on this kind of hardware."""
         template, proven = self._cluster.history.canaries.get(desired.model.config_ref, ("", ()))
@@ -107,7 +121,7 @@ class LoadSearch:
             if len(loads) >= _NODES_COMPARED or len(read) >= most:
                 break
         if loads:
-            return SearchResult(self.allowed(min(loads, key=lambda x: x.cost), running), len(read))
+            return SearchResult(self._allowed(min(loads, key=lambda x: x.cost), running), len(read))
         if not obstacles:
             none = f"no policy puts launchers of {desired.model.config} on an open node"
             return SearchResult(Blocked(none, Until.NEVER), 0)
@@ -115,7 +129,7 @@ class LoadSearch:
             min(obstacles, key=lambda x: (x.until.value, -obstacles[x], x.reason)), len(read)
         )
 
-    def allowed(self, found: Load | Blocked, running: list[Preloader]) -> Load | Blocked:
+    def _allowed(self, found: Load | Blocked, running: list[Preloader]) -> Load | Blocked:
         """Returns the load, or `Blocked` if it would take GPUs or quota kept for requesters."""
         if isinstance(found, Blocked):
             return found

@@ -155,6 +155,6 @@ class Stagings:
         return sorted(working, key=lambda x: (not x.declared, -profiles.value(x.model, now), x.id))
 
     def _failure(self, desired: DesiredSpares) -> str:
-        failure = self._cluster.history.preload_failure(desired.model, desired.template_hash)
+        failure = self._queue.search.failure(desired)
         why = desired.too_large or (failure.message if failure else "")
         return f"{desired.model.name} cannot be loaded: {why}" if why else ""

@@ -58,8 +58,8 @@ def forecast_of(inspector: Inspector, running: set[float | None]) -> Forecast:
     loads = forecast_loads(cluster, inspector.room, now)
     later = {pod.uid: (why, _AFTER_LOAD) for pod, why in loads.trims.items()}
     for state in inspector.room.index.states.values():
-        for launcher in (each for each in state.launchers if each.may_go and each.instances):
-            if all(each.digest and not each.models for each in launcher.instances):
+        for launcher in state.launchers:
+            if launcher.may_go and launcher.has_only_deleted_models:
                 later[launcher.pod.uid] = DeleteReason.MODEL_DELETED, _AFTER_DELETION
     shown = {x: size for x, size in loads.memory.items() if inspector.shows(x[0].model.namespace)}
     forecast = Forecast({}, {}, {}, [], spares, Counter(shown))

@@ -16,7 +16,7 @@ def room_rows(states: list[NodeState]) -> list[Json]:
     """Sums up the nodes that hand out GPUs in one way, and have the same limit for each GPU."""
     groups: dict[tuple[str, int], list[NodeState]] = defaultdict(list)
     for state in (each for each in states if each.gpus.count and each.gpu_settings):
-        most = min(map(capacity.sleepers_per_gpu, state.gpu_settings.values()))
+        most = capacity.lowest_sleepers_per_gpu(state)
         groups[_assignment(state), most].append(state)
     rows = []
     for (assignment, most), nodes in sorted(groups.items()):

@@ -104,9 +104,8 @@ class LoadResults:
 
     def _note_results(self, pod: Preloader, report: Report, now: float) -> None:
         launchers = {each.uid: each for each in self._cluster.launchers(pod.key)}
-        outcomes = zip(
-            pod.job.launchers, pod.job.assign([*report.gpus]), report.results, strict=False
-        )
+        assigned = pod.job.assign([*report.gpus])
+        outcomes = zip(pod.job.launchers, assigned, report.results, strict=False)
         for hidden, gpus, result in outcomes:
             launcher = launchers.get(hidden.uid)
             # If someone has deleted its launcher, the load says nothing about the model.
@@ -116,7 +115,7 @@ class LoadResults:
                 )
                 self._history.suspect(pod.key, gpus, now)
                 self._model_failed(pod, why, now)
-        was_needed = any(pod.job.assign([*report.gpus])) or not report.gpus
+        was_needed = any(assigned) or not report.gpus
         is_idle = was_needed and all(each.status is Status.SKIPPED for each in report.results)
         if is_idle and not pod.terminating:
             said = next(filter(None, (each.message for each in report.results)), "it gave no cause")

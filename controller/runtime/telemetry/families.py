@@ -125,16 +125,10 @@ class Families:
             for name, text in (("queue", "Time queued."), ("work", "Time at work."))
         )
         for name in (PLAN_QUEUE, *QueueName):
-            stats, labels = (
-                leader_loop.scheduler.stats[name] if leader_loop else QueueStats(),
-                [str(name)],
-            )
-            is_write_queue = leader_loop and isinstance(name, QueueName)
-            running = (
-                leader_loop.scheduler.running_seconds(QueueName(name), now)
-                if leader_loop and is_write_queue
-                else []
-            )
+            labels, running = [str(name)], []
+            stats = leader_loop.scheduler.stats[name] if leader_loop else QueueStats()
+            if leader_loop and isinstance(name, QueueName):
+                running = leader_loop.scheduler.running_seconds(name, now)
             depth.add_metric(labels, stats.depth)
             unfinished.add_metric(labels, sum(running))
             longest.add_metric(labels, max(running, default=0))
