@@ -10,7 +10,7 @@ from msgspec import Meta, Struct, field
 from controller.model import pod_wire
 from controller.model.duration import epoch
 from controller.model.label_selector import LabelSelector
-from controller.model.names import NVIDIA_GPU
+from controller.model.names import NVIDIA_GPU, PRELOADER
 from controller.model.quantity import UNIT
 from controller.model.requests import MEMORY, PODS, Requests
 from controller.model.wire import ANYTHING, Encoded, decode_as
@@ -32,6 +32,7 @@ class Occupant(Struct, frozen=True):
     ends_at: float | None = None
     """Set while it is terminating."""
     created: float = 0.0
+    is_requester: bool = False
 
     def repels(self, other: "Occupant") -> bool:
         """We do not read namespaces' labels, so a selector of them is taken to match."""
@@ -94,4 +95,7 @@ def decode_occupant(encoded: Encoded) -> Occupant:
     meta, terms = pod.metadata, anti_affinity_in(decode_as(ANYTHING, pod.spec.affinity))
     ends_at = meta.deletion_timestamp.timestamp() if meta.deletion_timestamp else None
     requests, created = pod.spec.requests(), epoch(meta.creation_timestamp, 0.0)
-    return Occupant(meta.uid, meta.namespace, requests, meta.labels, terms, ends_at, created)
+    is_requester = bool(meta.annotations.server_config) and PRELOADER not in meta.labels
+    return Occupant(
+        meta.uid, meta.namespace, requests, meta.labels, terms, ends_at, created, is_requester
+    )

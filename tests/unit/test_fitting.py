@@ -3,10 +3,13 @@
 import pytest
 
 from controller.allocation.capacity import sleepers_per_gpu
+from controller.engine.changes import Listed
 from controller.engine.writes import Failure, FailureKind, ListPods, ReadMemory
 from controller.model.annotations import Amount
+from controller.model.occupants import decode_occupant
 from controller.model.quantity import GIB
 from controller.planning.actions import Create, Delete
+from controller.sandbox import objects
 from controller.state.node_state import GpuSettings
 from controller.state.profiles import SizeSource
 from controller.state.refusals import QuotaLack
@@ -309,6 +312,20 @@ def test_a_spare_moves_when_another_teams_pod_takes_its_nodes_gpus(order):
     assert fleet.available("a") == 0
     fleet.after(300)
     assert (fleet.nodes_of("a"), fleet.serve("a").path) == (["n0", "n1"], "hot")
+
+
+@pytest.mark.parametrize(("namespace", "of_others"), [("ns", 0), ("unserved", 1)])
+def test_a_requester_that_a_list_shows_before_the_watch_is_no_other_workload(namespace, of_others):
+    fleet = Fleet(1, 2, "random")
+    fleet.cluster.served = ("ns",)
+    fleet.engine.apply(Listed({"ns": (0, 0)}), fleet.now)
+    fleet.set_model("a", preload=1)
+    fleet.after(600)
+    pod = objects.gpu_requester("r", "a")
+    pod["metadata"]["uid"] = "r"
+    fleet.other_pods["n0"] = [decode_occupant(builders.encoded(pod, namespace))]
+    fleet.after(60)
+    assert fleet.cluster.gpus.of("n0").of_others == of_others
 
 
 def test_with_a_device_plugin_the_gpus_that_others_left_free_make_a_spare():

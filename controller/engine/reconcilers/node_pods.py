@@ -12,7 +12,7 @@ from controller.allocation.preemption import NodePods
 from controller.engine.context import Context, LogLine, Retry
 from controller.engine.scheduling.scheduler import Work
 from controller.engine.writes import ListPods, Outcome, Priority, QueueName, Subject, Write
-from controller.model.occupants import NO_OTHER_PODS, OtherPods
+from controller.model.occupants import NO_OTHER_PODS, Occupant, OtherPods
 from controller.model.quantity import GIB
 from controller.state.counting import put
 from controller.state.timers import Timers
@@ -88,9 +88,8 @@ class NodePodLists:
                 self._context.log.append(LogLine(_DENIED))
             self._denied_until = now + _SECONDS_AFTER_A_DENIAL
         if node in self._sleepers.index.states:
-            self._note_others(
-                node, OtherPods.of([x for x in outcome.occupants if x.uid not in ours])
-            )
+            others = (each for each in outcome.occupants if each.uid not in ours)
+            self._note_others(node, OtherPods.of([x for x in others if not self._is_watched(x)]))
         self._note_listed(node, now)
         if node in self._allocator.lists_wanted:
             occupants = None if failure else {each.uid: each for each in outcome.occupants}
@@ -132,6 +131,10 @@ class NodePodLists:
 
     def _mark(self, node: str) -> None:
         self._context.scheduler.mark(Subject(QueueName.NODE_PODS, "", node), Priority.CONTROL)
+
+    def _is_watched(self, pod: Occupant) -> bool:
+        """Whether our watch counts this Pod as a requester. A list may show it before the watch."""
+        return pod.is_requester and self._context.synced(pod.namespace)
 
     def _our_pods(self, node: str) -> set[str]:
         """Returns the UIDs of the node's Pods that our caches watch."""
