@@ -34,7 +34,9 @@ def test_one_annotation_makes_the_first_start_of_every_model_hot(order):
     for model in "abc":
         fleet.set_model(model)
     fleet.after(1200)
-    assert [fleet.serve(model).path for model in "abc"] == ["hot"] * 3
+    for model in "abc":
+        assert fleet.serve(model).path == "hot"
+        fleet.after(120)  # The load that replaces its spare may hold another spare's GPU.
 
 
 def test_nothing_is_preloaded_and_the_pool_does_not_grow_unless_someone_asks():
@@ -248,7 +250,22 @@ def test_a_requester_that_waits_for_its_bind_to_a_sleeper_adds_no_launcher():
     assert fleet.decision("n0").plan.counts.wanted == before
 
 
-def test_there_are_no_more_empty_launchers_than_free_gpus():
+@pytest.mark.parametrize("order", BOTH)
+def test_a_requester_that_waited_for_a_gpu_of_a_full_node_evicts_no_sleeper(order):
+    fleet = Fleet(1, 1, order, notes={"preload": "auto"})
+    fleet.set_model("a")
+    fleet.after(600)
+    first = fleet.arrive("a")
+    fleet.after(600)
+    fleet.set_model("b")
+    second = fleet.arrive("b")
+    fleet.after(10)
+    fleet.leave(first)
+    fleet.after(600)
+    assert (second.path, fleet.asleep()) == ("warm", ["a"])
+
+
+def test_there_are_no_more_empty_launchers_than_gpus():
     fleet = Fleet(1, 1)
     fleet.set_model("a", preload=1)
     fleet.after(600)

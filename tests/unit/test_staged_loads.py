@@ -151,7 +151,8 @@ def test_a_staging_that_is_complete_stays_so_when_its_spares_gpu_is_taken():
 
 
 def recovered_from_a_failure():
-    fleet = Fleet(1, 2)
+    """With one GPU, no load runs beside the start, so only the start shows that the model works."""
+    fleet = Fleet(1, 1)
     fleet.set_truth("a", gibibytes=16, error="the hub timed out")
     fleet.set_model("a", preload=1)
     fleet.until(lambda: fleet.cluster.history.preload_failures)

@@ -120,7 +120,9 @@ class Pools:
         """
         key, own = pool.key, launchers_of(state, pool)
         empties = [each for each in own if each.is_unused]
-        wanted = max(min(EMPTY_LAUNCHERS, state.gpus.free), self.reserved.get(pool, 0))
+        # A pending requester takes a GPU the moment it is released, before a launcher could boot.
+        bound = 0 if pool.staged else sum(x.role is Role.BOUND for x in state.of_key(key))
+        wanted = max(min(EMPTY_LAUNCHERS, state.gpus.free + bound), self.reserved.get(pool, 0))
         more, limit = room_for_launchers(state, key.namespace, revision.dry_run.requests)
         more -= promised.total() if earlier else 0
         config = self._cluster.templates.next_of(key.config_ref) if pool.staged else key.config_ref
