@@ -59,6 +59,7 @@ class Pod(NamedTuple):
     evicted: bool = False
     hidden: str = ""
     """The name of the preloader for which it is hidden from the binder."""
+    inventory: str = ""
 
     @property
     def stripped(self):
@@ -98,6 +99,7 @@ def _pod(item):
         frozenset(filter(None, annotation(item, "accelerators").split(","))),
         any(each["type"] == "DisruptionTarget" for each in item["status"].get("conditions", ())),
         _option(item, "loading").partition(" ")[2],
+        _option(item, "inventory"),
     )
 
 

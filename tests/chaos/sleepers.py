@@ -135,8 +135,10 @@ def pool_size(pods, key, contents):
     # A load counts from when it is chosen, and a create can overtake the patches that hide it.
     unseen_loads = max(GPUS - len(live) - sum(bool(pod.hidden) for pod in launchers), 0)
 
+    bound = sum(pod.bound for pod in launchers)
+
     def size(in_use, taken):
-        return max(POLICY_COUNT, in_use + min(_EMPTY_LAUNCHERS, max(GPUS - taken, 0)))
+        return max(POLICY_COUNT, in_use + min(_EMPTY_LAUNCHERS, max(GPUS - taken, 0) + bound))
 
     return size(in_use, taken), size(in_use + waiting + unseen_loads, len(live))
 
@@ -160,7 +162,10 @@ def judge_pool(changes, contents):
     """
     state, reasons, violations = defaultdict(dict), Counter(), []
     views, restored = defaultdict(list), -math.inf  # by node: its Pods, and until when they held
+    bindings = defaultdict(set)  # by launcher: every instance that it was ever bound for
     for change in (each for each in in_order(changes) if each.kind == "Pod"):
+        if change.new and (instance := change.new.instance):
+            bindings[change.name].add(Held(instance.id, frozenset(instance.gpus)))
         old = state["Pod"].get(change.name)
         pod, horizon = old or change.new, change.at - MEMORY_SECONDS
         before = [each for each in state["Pod"].values() if each.node == pod.node]
@@ -173,7 +178,7 @@ def judge_pool(changes, contents):
             if pod.by_populator and restored < horizon and not _was_wanted(pod, recent, contents):
                 violations.append(f"{pod.name} was more than {(pod.node, pod.config)} wanted")
         elif pod.config and pod.ready and pod.live and is_deletion(pod, change):
-            if reason := _reason(pod, recent, contents):
+            if reason := _reason(pod, recent, contents, bindings[pod.name]):
                 reasons[reason] += 1
             else:
                 held = "a sleeper" if contents.get(pod.signature) else "nothing"
@@ -194,7 +199,7 @@ def _was_wanted(pod, views, contents):
     return False
 
 
-def _reason(pod, views, contents):
+def _reason(pod, views, contents, bindings):
     if pod.hidden:
         return "its load ended"
     # A launcher that the kubelet has evicted may still look live to the sender.
@@ -210,7 +215,11 @@ def _reason(pod, views, contents):
             return "trimmed for memory" if "memory" in limits[0] else "trimmed for its GPU"
         if launchers[seen] and all(each.state == "stopped" for each in launchers[seen]):
             return "its instance died"
-        fewest, _ = pool_size(pods, (pod.node, pod.config), contents)
+        unknown = {seen: _supposed_instances(pod, contents, bindings)}
+        if unknown[seen] and _limits_passed_by(seen, launchers | unknown):
+            return "trimmed for its GPU"
+        remaining = [each for each in pods if not each.config or each.bound or each in launchers]
+        fewest, _ = pool_size(remaining, (pod.node, pod.config), contents)
         is_surplus = sum(each.config == pod.config for each in launchers) > fewest
         if is_surplus and not contents.get(pod.signature):
             return "surplus"
@@ -226,6 +235,15 @@ def _instances(pod, contents):
         others = [each for each in held if each.id != pod.instance.id]
         return [*others, Held(pod.instance.id, pod.instance.gpus, "awake")]
     return held
+
+
+def _supposed_instances(pod, contents, bindings):
+    """Returns what the controller must suppose in a launcher if it missed a sleeper's bind.
+
+    It cannot match the signature then, writes no inventory, and counts every instance that it saw.
+    """
+    was_missed = any(f'"{x.id}"' not in pod.inventory for x in contents.get(pod.signature, ()))
+    return list(bindings) if was_missed else []
 
 
 def _live(pods):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.chaos.history import Change
+from tests.chaos.history import Change, Instance
 from tests.chaos.sleepers import (
     Held,
     Trouble,
@@ -141,6 +141,26 @@ POOLS = {
     "a third empty one goes": (EMPTIES[:3], [(100, "e0")], ["surplus"]),
     "a second empty one goes": (EMPTIES[:2], [(100, "e0")], ["needless"]),
     "the same with one free GPU": ([*EMPTIES[:2], requester("r")], [(100, "e0")], ["surplus"]),
+    "one stays beside a bound launcher": (
+        [EMPTIES[0], launcher("b", bound=True), requester("r"), requester("q")],
+        [(100, "e0")],
+        ["needless"],
+    ),
+    "the GPUs were taken within the lag, and a load has ended since": (
+        [*EMPTIES[:2], hidden("a"), requester("r")],
+        [(97, "r"), (98, "a"), (100, "e0")],
+        ["its load ended", "surplus"],
+    ),
+    "its bind was missed, and its earlier instance would crowd a GPU": (
+        [*sleepers("gg"), launcher("a", bound=True, instance=Instance("g", "solo", {"g"}))],
+        [(50, launcher("a", "h")), (100, "a")],
+        [FOR_GPU],
+    ),
+    "the same, but its inventory names its sleeper": (
+        [*sleepers("gg"), launcher("a", bound=True, instance=Instance("g", "solo", {"g"}))],
+        [(50, launcher("a", "h", inventory='"h"')), (100, "a")],
+        ["needless"],
+    ),
     "a sleeper goes as surplus": ([*EMPTIES, *sleepers("g")], [(100, "s0")], ["needless"]),
     "two come for a load, and two more": (sleepers("gg"), [(100, x) for x in EMPTIES[:4]], []),
     "a third beside the load": (
