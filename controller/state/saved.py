@@ -31,7 +31,7 @@ from controller.state.history import (
 )
 from controller.state.node_faults import NodeFault
 from controller.state.refusals import Refusal
-from controller.state.revisions import DryRun
+from controller.state.revisions import DryRun, keep_alive
 from controller.state.saved_models import SavedModels, capture_models, restore_models
 
 T = TypeVar("T")
@@ -224,10 +224,9 @@ def _restore_config(cluster: Cluster, ref: Ref, entry: _Config, now: float) -> N
         _restore_templates(cluster, ref, entry, now)
         put(history.foreign_hashes, ref, entry.foreign_hash or None)
     restore_models(cluster, ref, entry, now)
-    keep_alive = (revision.options.keep_alive if revision else None) or options.demand_grace
     longest = {
         GraceKind.NODE: options.node_grace,
-        GraceKind.DEMAND: keep_alive,
+        GraceKind.DEMAND: keep_alive(revision, options),
         GraceKind.POLICY: options.policy_grace,
         GraceKind.SUSPECT: options.suspect_grace,
     }

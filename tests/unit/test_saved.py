@@ -11,7 +11,7 @@ import pytest
 from controller.engine.changes import Lead
 from controller.model.annotations import Amount
 from controller.model.fields import InvalidError
-from controller.model.names import Key
+from controller.model.names import KEEP_ALIVE, Key
 from controller.state import saved
 from controller.state.graces import GraceKind
 from controller.state.history import FailureBackoff
@@ -127,3 +127,15 @@ def test_a_history_that_unpacks_hugely_is_refused_under_a_memory_cap(filler, tmp
     )
     result = subprocess.run([sys.executable, "-c", program, bomb], capture_output=True, text=True)
     assert "unpacks to more than any leader writes" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("keep_alive", "seconds"), [("0s", None), ("1m", 60), ("1h", 600)])
+def test_a_restored_grace_for_sleepers_is_no_longer_than_the_keep_alive(keep_alive, seconds):
+    pool, key = Pool(config(annotations={KEEP_ALIVE: keep_alive})), Key("ns", "n", "c")
+    pool.put(node("n"), launcher("x", node="n"))
+    pool.cluster.history.graces.demand_fell(key, 1, NOW, 600)
+    stored = saved.capture(pool.cluster, NOW)
+    pool.crash()
+    saved.restore(pool.cluster, stored, "ns", NOW)
+    graces = pool.cluster.history.graces.of(key, 0)
+    assert [each.until - NOW for each in graces] == ([seconds] if seconds else [])
