@@ -98,8 +98,8 @@ class SleeperRoom:
     def _refresh(self, name: str, now: float) -> NodeRoom:
         """Decides the node's trims, and then counts its spares and demand without the victims."""
         cluster, node = self._cluster, self._cluster.types.nodes.get(name)
-        keys = sorted(cluster.keys_on(name)) if node and cluster.inventory.server_configs else []
-        preloading = [key for key in keys if cluster.is_preloading(key.config_ref)]
+        keys = sorted(cluster.keys_on(name)) if node and cluster.preloading else []
+        preloading = [key for key in keys if key.config_ref in cluster.preloading]
         if node is None or not (preloading or cluster.pods.with_models_on(name)):
             return self._forget(name, now) if name in self.index.states else NO_ROOM
         if name not in self.index.states:

@@ -90,6 +90,8 @@ class Cluster:
             self.pods.ending,
             steers_devices=options.steer_devices,
         )
+        self.preloading: set[Ref] = set()
+        """The configs that have a model to preload, so that their pools grow to keep sleepers."""
         self.policies: dict[Ref, Policy] = {}
         """The policies as they apply now, with their schedules resolved."""
         self.windows: Timers[Ref, Policy] = Timers()
@@ -295,6 +297,7 @@ class Cluster:
     def apply_config(self, old: Config | None, new: Config | None, now: float) -> set[Key]:
         leaving = self.keys_of([old.meta.ref]) if old and not new else set()
         changed = self.templates.apply(old, new, now)
+        self._note_preloading(changed)
         for live in {self.templates.live_of(each) for each in changed} & self.revisions.keys():
             revisions = self.revisions[live], self.templates.staging_of(live)
             hashes = [each.template.hashes for each in revisions if each and each.template]
@@ -340,10 +343,11 @@ class Cluster:
         configs = [each.config_ref for each in (old, new) if each]
 
         def of_whole_configs() -> list[tuple[float, bool]]:
-            return [(self.inventory.highest_utilization(x), self.is_preloading(x)) for x in configs]
+            return [(self.inventory.highest_utilization(x), x in self.preloading) for x in configs]
 
         before = of_whole_configs()
         self.inventory.set_server_config(old, new)
+        self._note_preloading(configs)
         self._learning.model_changed(old, new)
         dirty = self._shifted(
             self.occupancy.set_server_config(ref, new.config if new else None), now
@@ -435,8 +439,12 @@ class Cluster:
         revision = self.revisions.get(key.config_ref)
         return revision is None or revision.options.is_steered
 
-    def is_preloading(self, config: Ref) -> bool:
-        """Whether the config has a model to preload, so that its pool grows to keep sleepers.
+    def _note_preloading(self, configs: Iterable[Ref]) -> None:
+        for config in configs:
+            (self.preloading.add if self._preloads(config) else self.preloading.discard)(config)
+
+    def _preloads(self, config: Ref) -> bool:
+        """Whether the config has a model to preload.
 
         An invalid annotation counts too, so that a typo costs no sleeper.
         """

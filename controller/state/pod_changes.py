@@ -144,7 +144,8 @@ class PodChanges:
     def with_models_on(self, node: str) -> set[Key]:
         """Returns the node's keys that have instances, and so depend on which GPUs are free."""
         contents = self._inventory.contents
-        return {x.key for x in self._occupancy.launchers_on(node) if x.uid in contents}
+        launchers = self._occupancy.launchers_on(node) if contents else ()
+        return {each.key for each in launchers if each.uid in contents}
 
     def _rivals_for_warm(self, old: Launcher | None, new: Launcher | None) -> set[Key]:
         """Returns the keys that must give up or take over the `warm` label after this change.

@@ -84,7 +84,7 @@ class Pools:
         put(self._promised_on, node, +promised or None)
         put(self._demands, node, after or None)
         for pool in before.keys() - after.keys():
-            if not (pool.staged or self._cluster.is_preloading(pool.key.config_ref)):
+            if not (pool.staged or pool.key.config_ref in self._cluster.preloading):
                 self._keep_sleepers_for_a_while(pool.key, before[pool].launchers, now)
         return {
             pool.key
@@ -95,8 +95,8 @@ class Pools:
     def nodes_with_new_quota(self) -> Iterator[str]:
         """Yields nodes that lacked quota, as many as the quota now has room for."""
         for namespace, nodes in self._lacking_quota.items():
-            configs = (x for x in self._cluster.revisions.items() if x[0].namespace == namespace)
-            rooms = (self._quota_room(*x)[0] for x in configs if self._cluster.is_preloading(x[0]))
+            configs = (each for each in self._cluster.preloading if each.namespace == namespace)
+            rooms = (self._quota_room(x, self._cluster.revisions[x])[0] for x in configs)
             yield from heapq.nsmallest(min(max(rooms, default=0), len(nodes)), nodes)
 
     def _pools(self, keys: list[Key]) -> Iterator[tuple[PoolId, Revision]]:
