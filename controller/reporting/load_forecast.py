@@ -1,120 +1,109 @@
 """Works out where the missing spares would be loaded, and which launchers that would trim.
 
-It is for commands. It puts made-up sleepers into the index, and takes them out again.
+It runs the leader's search for `plan`, on a copy of the index to which it adds made-up sleepers.
 """
 
-from collections import Counter
-from dataclasses import dataclass, field
-from functools import cache, partial
-from itertools import islice
+import math
+from collections import Counter, defaultdict
+from typing import NamedTuple
 
 from msgspec import structs
 
 from controller.allocation import capacity
-from controller.allocation.preloading.desired import DesiredSpares, SpareId
-from controller.allocation.preloading.loads import Candidate, Load
-from controller.allocation.preloading.placement import place
-from controller.allocation.preloading.pool import PoolId, launchers_of
+from controller.allocation.preloading.desired import SpareId
+from controller.allocation.preloading.loads import Load
+from controller.allocation.preloading.pool import PoolDemand, PoolId, Pools, launchers_of
+from controller.allocation.preloading.search import LoadSearch
+from controller.allocation.preloading.spares import SpareIndex
 from controller.allocation.reasons import DeleteReason
 from controller.allocation.sleeper_room import SleeperRoom
-from controller.model.names import Ref
+from controller.model.names import Key, Ref
 from controller.model.pods import Launcher
 from controller.state.cluster import Cluster
 from controller.state.gpus import GpuAssignment
 from controller.state.node_state import Generation, InstanceState, LauncherState, NodeState
 from controller.state.roles import Role
 
-_NODES_COMPARED = 16
 # A search that finds nothing reads every node, so later ones read fewer.
 _MOST_VAIN_SEARCHES, _NODES_READ_AFTER_THOSE = 50, 16
 # With a device plugin, it can take a trial and several loads to make one spare.
 _MOST_LOADS_FOR_A_SPARE = 4
 
 
-@dataclass
-class LoadForecast:
-    memory: Counter[tuple[SpareId, str]] = field(default_factory=Counter)
+class LoadForecast(NamedTuple):
+    memory: Counter[tuple[SpareId, str]]
     """What the new sleepers take, by model and node."""
-    trims: dict[Launcher, DeleteReason] = field(default_factory=dict)
+    trims: dict[Launcher, DeleteReason]
 
 
 def forecast_loads(cluster: Cluster, room: SleeperRoom, now: float) -> LoadForecast:
-    index, loads, vain = room.index, _Loads(cluster, room, now), 0
-    loadable = (x for x in index.desired.values() if not (x.obstacle or x.too_large))
+    fleet, cursor, vain = _Fleet(cluster, room, now), 0, 0
+    search = LoadSearch(cluster, fleet.index, fleet.pools, is_forecast=True)
     for desired in sorted(
-        loadable,
+        fleet.index.desired.values(),
         key=lambda x: (not x.declared, x.staged, -cluster.profiles.value(x.model, now), x.id),
     ):
         for _ in range(desired.wanted * _MOST_LOADS_FOR_A_SPARE):
-            if not index.is_short(desired):
+            if not fleet.index.is_short(desired) or search.why_halted(desired, [], now):
                 break
-            most_nodes = None if vain < _MOST_VAIN_SEARCHES else _NODES_READ_AFTER_THOSE
-            if (load := loads.best(desired, most_nodes)) is None:
+            most_nodes = math.inf if vain < _MOST_VAIN_SEARCHES else _NODES_READ_AFTER_THOSE
+            found, nodes_read = search.best(desired, cursor, [], now, most_nodes)
+            cursor += nodes_read
+            if not isinstance(found, Load):
                 vain += 1
                 break
-            loads.carry_out(load)
-    return loads.undo()
+            fleet.carry_out(found)
+    return LoadForecast(+fleet.memory, fleet.trims)
 
 
-class _Loads:
+class _PoolsLeft(Pools):
+    """The leader's pools, less the empty launchers that the forecast's loads have used."""
+
+    def __init__(self, cluster: Cluster, real: Pools) -> None:
+        super().__init__(cluster)
+        self.used: Counter[PoolId] = Counter()
+        self._real = real
+
+    def demand(self, key: Key, *, staged: bool = False) -> PoolDemand:
+        demand = self._real.demand(key, staged=staged)
+        return demand._replace(most_empty=demand.most_empty - self.used[PoolId(key, staged)])
+
+
+class _Fleet:
+    """A copy of the leader's nodes, on which loads are carried out at once."""
+
     def __init__(self, cluster: Cluster, room: SleeperRoom, now: float) -> None:
-        self._inventory = cluster.inventory
-        self._room, self._index, self._now = room, room.index, now
-        self._forecast, self._real = LoadForecast(), dict(room.index.states)
+        self.index, self.pools = SpareIndex(cluster), _PoolsLeft(cluster, room.pools)
+        self.index.desired = room.index.desired
+        self.memory: Counter[tuple[SpareId, str]] = Counter()
+        self.trims: dict[Launcher, DeleteReason] = {}
+        self._inventory, self._now = cluster.inventory, now
         self._made_up: dict[LauncherState, SpareId] = {}
-        self._empties_used: Counter[PoolId] = Counter()
-        self._configs: dict[str, list[Ref]] = {}  # by node
-        self._nodes: dict[Ref, dict[str, None]] = {}  # by config, the least recently read first
+        self._configs: dict[str, list[Ref]] = defaultdict(list)  # by node
         for config, nodes in room.index.nodes.items():
-            self._nodes[config] = dict.fromkeys(sorted(nodes))
             for node in nodes:
-                self._configs.setdefault(node, []).append(config)
-        for node, configs in self._configs.items():
-            self._index.update(node, _at_rest(self._real[node]), configs)
-
-    def best(self, desired: DesiredSpares, most_nodes: int | None) -> Load | None:
-        config, found = desired.model.config_ref, []
-        if self._room.queue.reserve.lacks_gpus(config, desired.profile.gpus, []):
-            return None
-        nodes = self._nodes.get(config, {})
-        for node in list(islice(nodes, most_nodes)):
-            nodes[node] = nodes.pop(node)
-            state, pool = self._index.states[node], PoolId(desired.key(node), desired.staged)
-            demand = self._room.pools.demand(pool.key, staged=pool.staged)
-            candidate = Candidate(
-                state,
-                demand._replace(most_empty=demand.most_empty - self._empties_used[pool]),
-                cache(partial(self._index.rank, state, self._now)),
-                may_trim=desired.declared or desired.staged,
-            )
-            load = place(desired, candidate, self._now) if desired.allows(state.node) else None
-            if isinstance(load, Load):
-                found.append(load)
-            if len(found) == _NODES_COMPARED:
-                break
-        return min(found, key=lambda each: each.cost, default=None)
+                self._configs[node].append(config)
+        for node, state in sorted(room.index.states.items()):
+            self.index.update(node, _at_rest(state), self._configs[node])
 
     def carry_out(self, load: Load) -> None:
         """Turns empty launchers into ones with a sleeper, and trims the node."""
-        state = self._index.states[load.key.node]
+        node, state = load.key.node, self.index.states[load.key.node]
         empties = [each for each in launchers_of(state, load.pool) if each.is_empty]
-        self._empties_used[load.pool] += load.instances
+        self.pools.used[load.pool] += load.instances
         kept = [each for each in state.launchers if each not in empties[: load.instances]]
         added = [self._sleeper(load, gpus) for gpus in _gpus_of(load, state)]
+        self.memory[load.desired.id, node] += sum(each.memory for each in added)
         state = structs.replace(state, launchers=(*kept, *added))
-        scores = self._index.rank(state, self._now).scores
+        scores = self.index.rank(state, self._now).scores
         victims = capacity.trim(state, capacity.staying(state), scores)
-        self._forecast.trims |= {x.pod: why for x, why in victims.items() if x not in self._made_up}
+        for victim, why in victims.items():
+            if victim in self._made_up:
+                self.memory[self._made_up[victim], node] -= victim.memory
+            else:
+                self.trims[victim.pod] = why
         left = tuple(each for each in state.launchers if each not in victims)
-        node = state.node.name
-        self._index.update(node, structs.replace(state, launchers=left), self._configs[node])
-
-    def undo(self) -> LoadForecast:
-        for node, configs in self._configs.items():
-            for each in (x for x in self._index.states[node].launchers if x in self._made_up):
-                self._forecast.memory[self._made_up[each], node] += each.memory
-            self._index.update(node, self._real[node], configs)
-        return self._forecast
+        self.index.update(node, structs.replace(state, launchers=left), self._configs[node])
 
     def _sleeper(self, load: Load, gpus: tuple[str, ...]) -> LauncherState:
         desired, now, name = load.desired, self._now, f"new {len(self._made_up)}"

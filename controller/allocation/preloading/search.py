@@ -37,11 +37,15 @@ class SearchResult(NamedTuple):
 
 
 class LoadSearch:
-    def __init__(self, cluster: Cluster, spares: SpareIndex, pools: Pools) -> None:
+    def __init__(
+        self, cluster: Cluster, spares: SpareIndex, pools: Pools, *, is_forecast: bool = False
+    ) -> None:
+        """A forecast does not wait for requesters or canaries, and ignores unreadable quotas."""
         self.reserve = Reserve(cluster, spares)
         self.yielded: Timers[str, None] = Timers()
         """The nodes that are kept for a waiting requester, and until when they take no load."""
         self._cluster, self._index, self._pools = cluster, spares, pools
+        self._is_forecast = is_forecast
 
     def place_on(
         self, desired: DesiredSpares, node: str, now: float, *, is_canary: bool = False
@@ -58,9 +62,11 @@ class LoadSearch:
             return Blocked(f"on {node}, {fault.text}")
         if (failure := history.place_failures.get(key)) and now < failure.retry_at:
             return _in_backoff(f"a preload failed on {node}", failure)
-        if node in self.yielded or self._cluster.occupancy.has_waiting(node, key.namespace):
+        has_waiting = self._cluster.occupancy.has_waiting(node, key.namespace)
+        if (has_waiting or node in self.yielded) and not self._is_forecast:
             return Blocked("a requester is waiting there", Until.SOON)
-        if desired.staged and not is_canary and not self.is_proven(desired, state.node.hardware):
+        is_unproven = desired.staged and not self.is_proven(desired, state.node.hardware)
+        if is_unproven and not (is_canary or self._is_forecast):
             return Blocked("a canary must load a model first", Until.SOON)
         suspects = history.suspect_gpus.get(key, {})
         candidate = Candidate(
@@ -133,6 +139,8 @@ class LoadSearch:
         """Returns the load, or `Blocked` if it would take GPUs or quota kept for requesters."""
         if isinstance(found, Blocked):
             return found
+        if self._is_forecast and self._cluster.why_quotas_are_unknown(found.key.namespace):
+            return found  # The command's user may lack a permission that the leader has.
         lacks_gpus = self.reserve.lacks_gpus(found.key.config_ref, found.gpus, running)
         return lacks_gpus or self.reserve.lacks_quota(found, running) or found
 
