@@ -20,9 +20,11 @@ from controller.engine.writes import Failure as WriteFailure
 from controller.engine.writes import FailureKind
 from controller.model import names
 from controller.model.names import Ref
+from controller.model.requesters import InactiveRequester, Requester
 from controller.planning.plans import Decision
 from controller.runtime.telemetry.families import Families
 from controller.sandbox import objects
+from controller.state.cluster import Cluster
 from tests.unit.inspecting import inspect, plan, status
 from tests.unit.modelled_pool import ModelledPool
 
@@ -303,6 +305,38 @@ def test_plan_foresees_the_memory_and_the_trims_of_new_spares(order, capsys):
     assert "2 of a, 2 of b. Those that have room take 124Gi" in capsys.readouterr().out
 
 
+def test_plan_places_no_spare_on_a_node_that_the_leader_avoids():
+    pool = fleet(nodes=2)
+    pool.set_model("m", sleep_memory="31Gi")
+    requester = Requester("ns", "n1", "failed", "failed", "m", scheduled_at=pool.now)
+    pool.put(InactiveRequester(structs.replace(requester, node_fault="Allocate failed"), pool.now))
+    pool.after(5)
+    foreseen = plan(pool, model_file("m", preload=2, sleep_memory="31Gi"))
+    pool.set_model("m", preload=2, sleep_memory="31Gi")
+    pool.until(lambda: len(pool.sleepers()) == 2)
+    assert {launcher.record.node for launcher, _ in pool.sleepers()} == {"n2"}
+    assert foreseen["sleeperMemoryBytes"] == {"n2": 62 * GI}
+
+
+def test_plan_foresees_no_sleeper_of_a_model_whose_loads_are_in_backoff():
+    pool = fleet()
+    pool.set_truth("m", error="ValueError: no such model")
+    pool.set_model("m", preload=1, sleep_memory="31Gi")
+    pool.until(lambda: pool.cluster.history.preload_failures and not pool.preloaders())
+    foreseen = plan(pool)
+    assert "its preload failed" in foreseen["spares"][0]["whyMissing"]
+    assert foreseen["sleeperMemoryBytes"] == {}
+
+
+def test_plan_foresees_a_spare_though_its_user_cannot_read_quotas(monkeypatch):
+    pool = fleet()
+    pool.set_policy(3)
+    pool.after(100)
+    monkeypatch.setattr(Cluster, "why_quotas_are_unknown", lambda *_: "forbidden")
+    foreseen = plan(pool, model_file("m", preload=1, sleep_memory="31Gi"))
+    assert foreseen["sleeperMemoryBytes"] == {"n1": 31 * GI}
+
+
 def stage(pool):
     notes = {names.NEXT_FOR: "c"}
     pool.set_config(notes, name="next", image="new:2", container=limited("160Gi"), max_instances=1)
@@ -322,6 +356,14 @@ def test_plan_shows_what_staged_sleepers_will_take():
     stage(pool)
     pool.after(3600)
     assert metric(pool, "instance_memory_bytes") == [before + 284 * GI]
+
+
+def test_plan_works_while_a_staging_has_launchers_on_a_deleted_node():
+    pool = fleet(nodes=2)
+    stage(pool)
+    pool.after(600)
+    pool.remove(pool.cluster.types.nodes["n2"])
+    assert plan(pool)["create"] == 0
 
 
 def test_plan_trims_by_a_guess_where_the_leader_would():

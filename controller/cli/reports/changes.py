@@ -262,14 +262,14 @@ def _obstacles(inspector: Inspector) -> list[str]:
 
 
 def _too_small_nodes(inspector: Inspector) -> list[str]:
-    """Counts the wanted launchers alone. Other Pods can only make it worse."""
+    """Warns of nodes whose wanted launchers, even with no other Pod, exceed memory or CPU."""
     requests: dict[str, list[Requests]] = defaultdict(list)
     for key, (snapshot, outcome) in inspector.decisions.items():
         counts, live, staging = outcome.counts, snapshot.revision, snapshot.staging
         if live and snapshot.node:
             wanted = max(counts.wanted - counts.blocked, counts.bound)
             requests[key.node] += [live.dry_run.requests] * wanted
-        if staging:
+        if staging and snapshot.node:
             requests[key.node] += [staging.revision.dry_run.requests] * counts.staged.wanted
     nodes = defaultdict(list)
     for resource, show in ((MEMORY, format_memory), ("cpu", format_nanos)):
