@@ -21,6 +21,7 @@ from controller.cli.connection import home_namespace, namespaces_from, source_fr
 from controller.cli.errors import BadInput, Failure, warn
 from controller.cli.flags import without_defaults
 from controller.cli.leader_state import LeaderState, read_leader_state
+from controller.cli.output import some
 from controller.cli.shared_flags import given_fields
 from controller.engine.changes import AssumedDryRun, Change, Lead
 from controller.engine.context import Setup
@@ -28,6 +29,7 @@ from controller.engine.driver import run_until_idle
 from controller.engine.engine import Engine
 from controller.engine.leader_loop import LeaderLoop
 from controller.model import names
+from controller.model.fields import show
 from controller.model.names import Key, Ref
 from controller.model.requesters import Requester
 from controller.model.server_configs import ServerConfig
@@ -35,6 +37,7 @@ from controller.planning.actions import Delete
 from controller.planning.plans import Decision
 from controller.reporting.counts import CountIndex
 from controller.reporting.readiness import Assessment, assess, pool_is_ready
+from controller.reporting.spelling import did_you_mean
 from controller.runtime.client_identity import user_agent
 from controller.runtime.kinds import BUDGETS, LIMIT_RANGES, QUOTAS, RESOURCE_CLAIMS
 from controller.runtime.server_clock import ServerClock
@@ -176,6 +179,18 @@ class Inspector:
 
     def shown(self, refs: Iterable[Ref]) -> list[Ref]:
         return sorted(ref for ref in refs if self.shows(ref.namespace))
+
+    def find(self, kind: str, name: str, among: Iterable[Ref]) -> Ref:
+        """Returns the one shown object that has this name. Raises BadInput for none or several."""
+        shown = self.shown(among)
+        if not (found := [ref for ref in shown if ref.name == name]):
+            where = ", ".join(self.namespaces) or "any namespace"
+            hint = did_you_mean(name, (ref.name for ref in shown))
+            raise BadInput(f"there is no {kind} named {show(name)} in {where}{hint}")
+        if len(found) > 1:
+            where = some([ref.namespace for ref in found])
+            raise BadInput(f"{kind} {name} is in {where}; choose one with -n")
+        return found[0]
 
     def models(self) -> list[ServerConfig]:
         models = self.cluster.inventory.server_configs

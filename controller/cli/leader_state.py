@@ -77,7 +77,7 @@ async def read_leader_state(
         try:
             found += await _config_maps(client, namespace, lease_name)
         except ApiError as error:
-            problem = problem if problem else f"{_NOT_SHOWN}: {error.advice(CONFIG_MAPS)}"
+            problem = problem or f"{_NOT_SHOWN}: {error.advice(CONFIG_MAPS)}"
             continue
         if not namespace:
             problem = ""

@@ -4,9 +4,17 @@ from dataclasses import fields, replace
 from typing import Any
 
 from controller.cli import flags
-from controller.cli.flags import Flag, duration, whole
+from controller.cli.flags import Flag, Kind, duration, whole
 from controller.launcher.versions import AUTO, VERSIONS
+from controller.runtime.settings import Settings
 from controller.state.options import Options
+
+
+def setting(name: str, kind: Kind, help: str) -> Flag:
+    """Returns the flag for a field of `Options` or `Settings`, with that field's default."""
+    field = name.replace("-", "_")
+    return Flag(name, kind, help, getattr(Options if hasattr(Options, field) else Settings, field))
+
 
 CONNECTION = (
     Flag(
@@ -28,56 +36,43 @@ CONNECTION = (
 )
 TEMPLATES = (
     Flag("accelerators", flags.ACCELERATORS, "Rows that extend or override the accelerator table."),
-    Flag(
-        "kai-scheduler-name",
-        flags.NAME,
-        "The scheduler that runs gangs.",
-        Options.kai_scheduler_name,
-    ),
-    Flag(
+    setting("kai-scheduler-name", flags.NAME, "The scheduler that runs gangs."),
+    setting(
         "fma-version",
         flags.choice(AUTO, *VERSIONS),
         "The FMA version to assume until its binder creates a launcher. For v0.7, give v0.6.",
-        Options.fma_version,
     ),
 )
 DECISIONS = (
-    Flag(
-        "max-launchers-per-node",
-        whole(1, 10_000, 256),
-        "The largest count that a policy may give.",
-        Options.max_launchers_per_node,
+    setting(
+        "max-launchers-per-node", whole(1, 10_000, 256), "The largest count that a policy may give."
     ),
-    Flag(
+    setting(
         "stuck-scheduling-threshold",
         duration(0),
         "How long a launcher may be unscheduled before it counts as stuck.",
-        Options.stuck_scheduling_threshold,
     ),
-    Flag(
+    setting(
         "stuck-starting-threshold",
         duration(0),
         "How long a scheduled launcher may be unready before it counts as stuck.",
-        Options.stuck_starting_threshold,
     ),
-    Flag("replace-stuck", flags.SWITCH, "Replace stuck launchers, besides reporting them.", False),
-    Flag(
+    setting("replace-stuck", flags.SWITCH, "Replace stuck launchers, besides reporting them."),
+    setting(
         "max-keys",
         whole(1, 10**7, 250_000),
         "The most pairs of node and config that policies may make.",
-        Options.max_keys,
     ),
-    Flag("drain-labels", flags.LABELS, "More node labels that act as the drain annotation.", ()),
-    Flag(
+    setting("drain-labels", flags.LABELS, "More node labels that act as the drain annotation."),
+    setting(
         "idle-memory-budget",
         flags.MEMORY,
         "The most memory that idle launchers may take on a node.",
     ),
-    Flag(
+    setting(
         "reclaim-across-namespaces",
         flags.SWITCH,
         "Delete idle launchers to make room for other namespaces' requesters too.",
-        False,
     ),
 )
 HISTORY = (

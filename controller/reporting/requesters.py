@@ -1,7 +1,6 @@
 """Requesters that will never be served, or never end, unless someone acts."""
 
 from collections.abc import Iterator
-from difflib import get_close_matches
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from controller.model.pods import Launcher
 from controller.model.requesters import Requester
 from controller.planning.phases import stranded
 from controller.reporting.counts import CountIndex
+from controller.reporting.spelling import did_you_mean
 from controller.state.cluster import Cluster
 
 # An unbind takes seconds. One that waits for a load to end takes as long as that load.
@@ -77,6 +77,5 @@ def stranded_requesters(cluster: Cluster, index: CountIndex, now: float) -> Iter
 
 def server_config_missing(cluster: Cluster, namespace: str, name: str) -> str:
     known = [each[1] for each in cluster.inventory.server_configs if each[0] == namespace]
-    near = get_close_matches(name[:253], known, n=1)
-    hint = f'; did you mean "{near[0]}"?' if near else ""
+    hint = did_you_mean(name, known)
     return f"names the InferenceServerConfig {show(name)}, which does not exist{hint}"

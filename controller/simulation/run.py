@@ -145,11 +145,8 @@ class Simulation(World):
 
     def _lacking_spares(self) -> dict[Ref, str]:
         assert self.engine.leader_loop
-        room, models = (
-            self.engine.leader_loop.context.allocator.sleepers,
-            self.engine.cluster.inventory,
-        )
-        found = survey_spares(room, models.server_configs, self.clock.now)
+        room = self.engine.leader_loop.context.allocator.sleepers
+        found = survey_spares(room, self.engine.cluster.inventory.server_configs, self.clock.now)
         return {ref: each.why_missing for ref, each in found.items() if each.why_missing}
 
 

@@ -127,10 +127,8 @@ def _gpu_pod(pod: Record | None) -> tuple[str, Occupant] | None:
     if isinstance(pod, Requester) and pod.node:
         return pod.node, Occupant(pod.uid, pod.namespace, pod.requests, created=pod.scheduled_at)
     if isinstance(pod, Preloader) and pod.scheduled and not pod.finished:
-        requests, labels = (
-            gpu_requests(0 if pod.job.expected else pod.job.gpus),
-            {names.PRELOADER: "true"},
-        )
+        requests = gpu_requests(0 if pod.job.expected else pod.job.gpus)
+        labels = {names.PRELOADER: "true"}
         return pod.job.node, Occupant(pod.uid, pod.namespace, requests, labels, created=pod.created)
     return None
 

@@ -50,6 +50,7 @@ def render(
     if not is_object_name(node):
         raise BadInput(f"--node: {show(node)} is not a node's name; for example --node=gpu-node-1")
     options, pods = options_from(values), []
+    version = version_named(options.fma_version)
     for given in read_manifests(files, (CONFIG,), recursive=recursive):
         manifest = replace(given, namespace=given.namespace or namespace)
         stored = _template(replace(manifest, spec=manifest.stored_spec()), options)
@@ -62,10 +63,7 @@ def render(
             warn(f"{manifest}: it has no metadata.uid, so its hashes differ from a stored config's")
         elif template.hash != stored.hash:
             warn(f"{manifest}: the API server's defaults will change its hashes; see --as-stored")
-        hostname, version = (
-            node if is_label_value(node) else None,
-            version_named(options.fma_version),
-        )
+        hostname = node if is_label_value(node) else None
         pods.append(launcher_pod(template, node, hostname, version=version))
     listing = {"apiVersion": "v1", "kind": "List", "items": pods}
     if output == "json":

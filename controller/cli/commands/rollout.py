@@ -3,21 +3,21 @@
 import asyncio
 import time
 from collections.abc import Callable
-from difflib import get_close_matches, unified_diff
+from difflib import unified_diff
 from typing import Any
 
 import anyio
 import click
 
 from controller.cli import promotion
-from controller.cli.errors import BadInput, Failure, warn
+from controller.cli.errors import Failure, warn
 from controller.cli.flags import CommandWithArguments, Flag, duration, with_flags
 from controller.cli.inspector import Inspector, inspecting
-from controller.cli.output import counted, output_option, print_json, print_line, print_table, some
+from controller.cli.output import counted, output_option, print_json, print_line, print_table
 from controller.cli.shared_flags import INSPECTING
 from controller.cli.yaml_output import as_yaml
 from controller.model.duration import format_duration
-from controller.model.fields import Json, show
+from controller.model.fields import Json
 from controller.model.names import Ref
 from controller.planning.plans import Progress
 from controller.reporting.rollouts import NODE_STATES, by_hardware
@@ -70,17 +70,10 @@ def promote(config: str, force: bool, dry_run: bool, **values: Any) -> None:
 
 def _live_config(inspector: Inspector, name: str) -> Ref:
     cluster = inspector.cluster
-    configs = inspector.shown(cluster.revisions)
-    if not (found := [ref for ref in configs if ref[1] == name]):
-        near = get_close_matches(name[:253], [ref[1] for ref in configs], n=1)
-        where = ", ".join(filter(None, inspector.namespaces)) or "any namespace"
-        hint = f'; did you mean "{near[0]}"?' if near else ""
-        raise BadInput(f"there is no LauncherConfig {show(name)} in {where}{hint}")
-    if len(found) > 1:
-        raise BadInput(f"{name} is in {some([ref[0] for ref in found])}; choose one with -n")
-    live = cluster.templates.live_of(found[0])
+    named = inspector.find("LauncherConfig", name, cluster.revisions)
+    live = cluster.templates.live_of(named)
     if live not in cluster.revisions or cluster.configs[live].options.is_next:
-        raise Failure(f"{name} stages nothing: {cluster.revisions[found[0]].error}")
+        raise Failure(f"{name} stages nothing: {cluster.revisions[named].error}")
     return live
 
 

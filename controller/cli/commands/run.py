@@ -7,171 +7,116 @@ import click
 from controller.cli import flags
 from controller.cli.errors import BadInput
 from controller.cli.flags import Flag, choice, duration, whole, with_flags
-from controller.cli.shared_flags import CONNECTION, DECISIONS, TEMPLATES
+from controller.cli.shared_flags import CONNECTION, DECISIONS, TEMPLATES, setting
 from controller.model.duration import format_duration
-from controller.runtime.settings import DEBUG_VERBOSITY, Settings
-from controller.state.options import Options
+from controller.runtime.settings import DEBUG_VERBOSITY
 
 _MOMENT = duration(0.01)
 
 TIMING = (
-    Flag(
+    setting(
         "node-grace",
         duration(0),
         "How long Ready launchers stay after a change of their node lowers its count.",
-        Options.node_grace,
     ),
-    Flag(
+    setting(
         "demand-grace",
         duration(0),
         "How long launchers with sleepers stay after their requesters leave.",
-        Options.demand_grace,
     ),
-    Flag(
+    setting(
         "policy-grace",
         duration(0),
         "How long Ready launchers stay once their policy is gone, and staged ones their config.",
-        Options.policy_grace,
     ),
-    Flag(
+    setting(
         "suspect-grace",
         duration(0),
         "How long Ready launchers stay after a policy edit that looks like a typo.",
-        Options.suspect_grace,
     ),
-    Flag(
+    setting(
         "min-ready",
         duration(0),
         "How long a staged canary must stay Ready before other nodes follow.",
-        Options.min_ready,
     ),
-    Flag(
+    setting(
         "replace-backoff",
         _MOMENT,
         "The delay before replacing a launcher that failed again. It doubles each time.",
-        Options.replace_backoff,
     ),
-    Flag(
-        "replace-backoff-max",
-        _MOMENT,
-        "The longest delay before replacing a failed launcher.",
-        Options.replace_backoff_max,
+    setting(
+        "replace-backoff-max", _MOMENT, "The longest delay before replacing a failed launcher."
     ),
-    Flag(
+    setting(
         "replace-backoff-reset",
         _MOMENT,
         "How long a launcher must be Ready to reset the replacement delay.",
-        Options.replace_backoff_reset,
     ),
-    Flag(
-        "refusal-backoff-max",
-        _MOMENT,
-        "The longest wait between tries of a refused create.",
-        Options.refusal_backoff_max,
-    ),
-    Flag(
+    setting("refusal-backoff-max", _MOMENT, "The longest wait between tries of a refused create."),
+    setting(
         "expectation-timeout",
         _MOMENT,
         "How long to wait for the watch to show our write before reading the Pod.",
-        Options.expectation_timeout,
     ),
 )
 FEATURES = (
-    Flag(
+    setting(
         "steer-devices",
         flags.SWITCH,
         "Point annotated DeviceClasses at the GPUs of a model's sleepers.",
-        False,
     ),
-    Flag(
+    setting(
         "preloader-image",
         flags.TEXT,
         "The image of preloader Pods, which is this program's. Without it, nothing is preloaded.",
-        "",
     ),
-    Flag(
+    setting(
         "preloader-priority-class",
         flags.NAME,
         "The PriorityClass of preloaders. It should be below the requesters', and never preempt.",
-        "",
     ),
-    Flag(
+    setting(
         "preloader-pull-secrets",
         flags.NAMES,
         "Pull secrets for the preloader image, which each served namespace must have.",
-        (),
     ),
-    Flag(
-        "controller-owner",
-        flags.SWITCH,
-        "Set `controller: true` in launchers' owner reference.",
-        True,
+    setting(
+        "controller-owner", flags.SWITCH, "Set `controller: true` in launchers' owner reference."
     ),
-    Flag("bound-launcher-budget", flags.SWITCH, "Keep drains from evicting bound launchers.", True),
+    setting("bound-launcher-budget", flags.SWITCH, "Keep drains from evicting bound launchers."),
 )
 TRAFFIC = (
-    Flag("qps", flags.RATE, "Writes a second; 0 for no limit.", Settings.qps),
-    Flag("burst", whole(1, 10**6, 400), "Writes allowed at once after a pause.", Settings.burst),
-    Flag(
-        "max-in-flight", whole(1, 1000, 16), "Writes under way at one time.", Settings.max_in_flight
-    ),
-    Flag(
-        "status-interval",
-        _MOMENT,
-        "The least time between status writes of one object.",
-        Settings.status_interval,
-    ),
-    Flag("request-timeout", _MOMENT, "The longest wait for a reply.", Settings.request_timeout),
-    Flag(
+    setting("qps", flags.RATE, "Writes a second; 0 for no limit."),
+    setting("burst", whole(1, 10**6, 400), "Writes allowed at once after a pause."),
+    setting("max-in-flight", whole(1, 1000, 16), "Writes under way at one time."),
+    setting("status-interval", _MOMENT, "The least time between status writes of one object."),
+    setting("request-timeout", _MOMENT, "The longest wait for a reply."),
+    setting(
         "watch-timeout",
         duration(1),
         "How long each watch runs. A silent one is replaced after 1.25 times this.",
-        Settings.watch_timeout,
     ),
-    Flag(
-        "page-size", whole(1, 100_000, 500), "Objects in each page of a list.", Settings.page_size
-    ),
+    setting("page-size", whole(1, 100_000, 500), "Objects in each page of a list."),
 )
 LEADERSHIP = (
-    Flag("leader-elect", flags.SWITCH, "Write only while holding the Lease.", True),
-    Flag("lease-name", flags.NAME, "The Lease's name.", Settings.lease_name),
+    setting("leader-elect", flags.SWITCH, "Write only while holding the Lease."),
+    setting("lease-name", flags.NAME, "The Lease's name."),
     Flag(
         "lease-namespace",
         flags.NAMESPACE,
         "The Lease's namespace. By default the Pod's, the first served, or the context's.",
     ),
-    Flag(
-        "lease-duration",
-        duration(1),
-        "How long a standby waits for a silent leader.",
-        Settings.lease_duration,
-    ),
-    Flag(
-        "renew-deadline",
-        duration(0.1),
-        "How long a leader writes after its last renewal.",
-        Settings.renew_deadline,
-    ),
+    setting("lease-duration", duration(1), "How long a standby waits for a silent leader."),
+    setting("renew-deadline", duration(0.1), "How long a leader writes after its last renewal."),
 )
 OBSERVING = (
-    Flag(
-        "metrics-host",
-        flags.TEXT,
-        "The address to serve metrics on. By default all interfaces.",
-        "",
+    setting(
+        "metrics-host", flags.TEXT, "The address to serve metrics on. By default all interfaces."
     ),
-    Flag(
-        "metrics-port",
-        whole(0, 65535, 8002),
-        "Serves /metrics, /healthz and /readyz; 0 for none.",
-        Settings.metrics_port,
+    setting(
+        "metrics-port", whole(0, 65535, 8002), "Serves /metrics, /healthz and /readyz; 0 for none."
     ),
-    Flag(
-        "debug-port",
-        whole(0, 65535, 8003),
-        "Serves /debug on loopback; 0 for none.",
-        Settings.debug_port,
-    ),
+    setting("debug-port", whole(0, 65535, 8003), "Serves /debug on loopback; 0 for none."),
     Flag(
         "log-format",
         choice("auto", "json", "text"),

@@ -1,7 +1,6 @@
 """Deletes objects from an inspector, as `kubectl delete` and the garbage collector would."""
 
 from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
 from typing import NamedTuple
 
 from controller.cli.admission_policies import admission_policies
@@ -44,16 +43,7 @@ def parse(text: str) -> tuple[str, str]:
 
 
 def find(inspector: Inspector, kind: str, name: str) -> Deletion:
-    live = _live(inspector, kind)
-    shown = inspector.shown(live)
-    if not (found := [ref for ref in shown if ref[1] == name]):
-        near = get_close_matches(name[:253], [ref[1] for ref in shown], n=1)
-        hint = f'; did you mean "{near[0]}"?' if near else ""
-        raise BadInput(f"--delete: there is no {kind} named {show(name)}{hint}")
-    if len(found) > 1:
-        where = ", ".join(ref[0] for ref in found)
-        raise BadInput(f"--delete: {kind} {name} is in {where}; choose one with -n")
-    return Deletion(kind, *found[0])
+    return Deletion(kind, *inspector.find(kind, name, _live(inspector, kind)))
 
 
 def pruned(inspector: Inspector, manifests: Iterable[Manifest]) -> list[Deletion]:

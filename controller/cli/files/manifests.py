@@ -11,7 +11,7 @@ import click
 import msgspec
 
 from controller.cli.errors import BadInput, warn
-from controller.cli.files.documents import read_documents
+from controller.cli.files.documents import label_of, read_documents
 from controller.launcher.stored import stored_template
 from controller.model.configs import check_port_pool
 from controller.model.fields import InvalidError, Json, as_list, as_map, as_text, invalid
@@ -86,7 +86,7 @@ def read_manifests(
     names = list(names)
     found = manifests_among(read_objects(names, recursive=recursive), kinds)
     if required and not found:
-        where = ", ".join("standard input" if name == "-" else name for name in names)
+        where = ", ".join(map(label_of, names))
         raise BadInput(f"{where}: there is no {' or '.join(kinds)} in it")
     return found
 

@@ -15,11 +15,10 @@ from controller.model.names import Ref
 from controller.model.nodes import Toleration
 from controller.model.population_policies import Policy, decode_policy
 from controller.model.server_configs import decode_server_config
-from controller.runtime.settings import ALL_NAMESPACES
 from controller.state.options import Options
 from controller.state.revisions import DryRun, DryRunResult, Revision, revise
 
-_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 def check(manifest: Manifest, options: Options) -> None:
@@ -38,7 +37,7 @@ def check(manifest: Manifest, options: Options) -> None:
 def in_namespace(inspector: Inspector, manifest: Manifest) -> Manifest:
     """Gives an object the namespace that it would go to. Raises BadInput if that was not read."""
     manifest = replace(manifest, namespace=manifest.namespace or inspector.home)
-    if inspector.namespaces != ALL_NAMESPACES and manifest.namespace not in inspector.namespaces:
+    if not inspector.shows(manifest.namespace):
         raise BadInput(
             f'{manifest}: metadata.namespace: "{manifest.namespace}" is not among those given '
             "with --namespace"
@@ -87,6 +86,6 @@ def _over(live: Policy | Config | None, manifest: Manifest) -> Manifest:
         return replace(manifest, uid="")
     applied = {}
     with suppress(KeyError, TypeError, ValueError):
-        applied = dict(json.loads(live.meta.annotations[_LAST_APPLIED])["metadata"]["annotations"])
+        applied = dict(json.loads(live.meta.annotations[LAST_APPLIED])["metadata"]["annotations"])
     kept = {name: value for name, value in live.meta.annotations.items() if name not in applied}
     return replace(manifest, uid=live.meta.uid, annotations=kept | manifest.annotations)

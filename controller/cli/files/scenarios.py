@@ -1,7 +1,6 @@
 """Turns the files and flags of `simulate` into a scenario and its arrivals."""
 
 from dataclasses import replace
-from difflib import get_close_matches
 from typing import Any
 
 import msgspec
@@ -32,6 +31,7 @@ from controller.model.names import Ref
 from controller.model.nodes import decode_node
 from controller.model.quantity import UNIT
 from controller.model.server_configs import ServerConfig, decode_server_config
+from controller.reporting.spelling import did_you_mean
 from controller.sandbox import objects
 from controller.simulation import loads
 from controller.simulation.loads import Arrival
@@ -45,7 +45,6 @@ from controller.state.suspects import config_missing
 _EPOCH = 1_767_571_200.0
 _EARLIEST_DATE = 1e8
 _MEMORY_PER_GPU = 256 * 2**30
-_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 def read_scenario(values: dict[str, Any]) -> Scenario:
@@ -120,7 +119,7 @@ def _as_written(manifest: Manifest, ref: Ref) -> Json:
         "name": ref.name,
         "namespace": ref.namespace,
         "labels": as_map(manifest.item["metadata"].get("labels"), "metadata.labels"),
-        "annotations": {x: y for x, y in manifest.annotations.items() if x != _LAST_APPLIED},
+        "annotations": {x: y for x, y in manifest.annotations.items() if x != preview.LAST_APPLIED},
     }
     header = {"apiVersion": names.API_VERSION, "kind": manifest.kind}
     return header | {"metadata": metadata, "spec": manifest.spec}
@@ -163,7 +162,6 @@ def _model(text: str, models: list[ServerConfig]) -> ServerConfig:
     if len(found := [each for each in named if each.namespace == namespace] or named) > 1:
         raise invalid("model", text, "is in several namespaces; write it as NAMESPACE/NAME")
     if not found:
-        near = get_close_matches(name[:253], [each.name for each in models], n=1)
-        hint = f'; did you mean "{near[0]}"?' if near else ""
+        hint = did_you_mean(name, [each.name for each in models])
         raise invalid("model", text, f"is no {SERVER_CONFIG} in the files{hint}")
     return found[0]

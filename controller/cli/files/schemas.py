@@ -1,7 +1,6 @@
 """Checks manifests against the API server's own schemas, which any user may read."""
 
 from collections.abc import Iterator
-from difflib import get_close_matches
 from itertools import islice
 from typing import Any
 
@@ -13,6 +12,7 @@ from controller.cli.errors import BadInput, warn
 from controller.cli.files.manifests import Manifest
 from controller.model.fields import Json, show
 from controller.model.names import API_VERSION
+from controller.reporting.spelling import did_you_mean
 
 _TYPES: dict[str, type | tuple[type, ...]] = {
     "object": dict,
@@ -62,6 +62,5 @@ def _problems(value: Any, schema: Json, schemas: Json, path: str) -> Iterator[st
             if isinstance(own := known.get(name, others), dict):
                 yield from _problems(item, own, schemas, where)
             elif known and not (others or schema.get("x-kubernetes-preserve-unknown-fields")):
-                near = get_close_matches(name[:253], known, n=1)
-                hint = f'; did you mean "{near[0]}"?' if near else ""
+                hint = did_you_mean(name, known)
                 yield f"the API server refuses the unknown field {show(where)}{hint}"

@@ -1,7 +1,5 @@
 """The report of `explain NODE`."""
 
-from difflib import get_close_matches
-
 from controller.allocation.room_totals import without_gpu_room
 from controller.allocation.sleepers import out_of_reach
 from controller.cli.errors import BadInput
@@ -16,6 +14,7 @@ from controller.model.pods import Launcher, Models
 from controller.model.population_policies import Policy, Rule
 from controller.planning.actions import Delete
 from controller.reporting.requesters import server_config_missing
+from controller.reporting.spelling import did_you_mean
 from controller.state.cluster import Cluster
 from controller.state.suspects import config_missing
 
@@ -27,8 +26,7 @@ def node_report(inspector: Inspector, name: str, warnings: list[str]) -> Json:
     cluster = inspector.cluster
     node, keys = cluster.types.nodes.get(name), sorted(cluster.keys_on(name))
     if node is None and not keys:
-        near = get_close_matches(name, cluster.types.nodes, n=1)
-        hint = f'; did you mean "{near[0]}"?' if near else ""
+        hint = did_you_mean(name, cluster.types.nodes)
         raise BadInput(f"there is no node named {show(name)}{hint}")
     warnings = [*warnings, *(node.warnings if node else ())]
     if node and keys:

@@ -1,7 +1,5 @@
 """The report of `explain pod/NAME`."""
 
-from difflib import get_close_matches
-
 from cache.errors import ApiError
 from cache.protocol import pages
 from cache.resources import PODS
@@ -16,6 +14,7 @@ from controller.model.names import Key, Ref
 from controller.model.pods import Launcher, decode_as_launcher, decode_pod
 from controller.model.requesters import Requester
 from controller.model.wire import Encoded, decode_as
+from controller.reporting.spelling import did_you_mean
 from controller.reporting.starts import MISSED
 from controller.reporting.waits import Diagnosis, Wait, inactive_waits, trouble_of, wait_of
 
@@ -125,9 +124,8 @@ async def _start(inspector: Inspector, requester: Requester) -> Json | None:
         why = misses or f"it was hot, unless its {MISSED} Event has expired or was never recorded"
         text = f"took {format_duration(seconds)}; {why}"
         return {"path": None, "cause": None, "seconds": seconds, "message": text}
-    return {field: misses[0][field] for field in ("path", "cause", "message")} | {
-        "seconds": seconds
-    }
+    latest = {field: misses[0][field] for field in ("path", "cause", "message")}
+    return latest | {"seconds": seconds}
 
 
 def _launcher(inspector: Inspector, launcher: Launcher) -> Json:
@@ -173,8 +171,7 @@ async def _find(inspector: Inspector, name: str) -> Encoded:
         occupancy = inspector.cluster.occupancy
         requesters = (x.name for node in occupancy.nodes() for x in occupancy.requesters_on(node))
         known = [*requesters, *(each.name for each in occupancy.all_launchers())]
-        near = get_close_matches(name[:253], known, n=1)
-        hint = f'; did you mean "{near[0]}"?' if near else ""
+        hint = did_you_mean(name, known)
         where = ", ".join(inspector.namespaces) or "any namespace"
         raise BadInput(f"there is no Pod named {show(name)} in {where}{hint}")
     return found[0]

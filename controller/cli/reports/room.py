@@ -1,10 +1,11 @@
 """The nodes' memory and GPU room beside their limits, for `status` and `explain NODE`."""
 
 from collections import defaultdict
+from functools import reduce
 
 from controller.allocation import capacity
 from controller.allocation.preloading.loads import Blocked
-from controller.allocation.room_totals import NO_USE, use_of
+from controller.allocation.room_totals import RoomUse, use_of
 from controller.cli.inspector import Inspector
 from controller.model.fields import Json
 from controller.model.quantity import UNIT
@@ -20,9 +21,7 @@ def room_rows(states: list[NodeState]) -> list[Json]:
         groups[_assignment(state), most].append(state)
     rows = []
     for (assignment, most), nodes in sorted(groups.items()):
-        use = NO_USE
-        for state in nodes:
-            use = use.plus(use_of(state))
+        use = reduce(RoomUse.plus, map(use_of, nodes))
         rows.append(
             {
                 "gpusBy": assignment,

@@ -32,7 +32,7 @@ def obstacle_to(summary: Json) -> str:
     if lacks_gpus(summary):
         return _too_small(summary)
     if faults := faults_of(summary):
-        return f"every setup that was tried has a fault; in the best, {faults[0]}"
+        return f"every set-up that was tried has a fault; in the best, {faults[0]}"
     cause, misses = next(iter(summary["causes"].items()))
     lacking = next(filter(None, (each["whySpareMissing"] for each in summary["models"])), "")
     return (
