@@ -124,7 +124,8 @@ class Simulation(World):
     def _roll_out(self, *, staged: bool) -> None:
         live = [copy.deepcopy(each) for each in self.scenario.configs]
         for item in live:
-            item["spec"]["podTemplate"]["spec"]["containers"][0]["image"] += "-new"
+            container = item["spec"]["podTemplate"]["spec"]["containers"][0]
+            container["image"] = f"{container.get('image', '')}-new"
         for item in live if staged else ():
             metadata = item["metadata"]
             notes = metadata.get("annotations", {}) | {names.NEXT_FOR: metadata["name"]}

@@ -277,3 +277,11 @@ def test_workers_give_the_same_answer_as_one_process(monkeypatch, figures):
     monkeypatch.setattr(runner, "_SMALL_RUN", 0)
     monkeypatch.setattr(runner.os, "cpu_count", lambda: 2)
     assert figures([*TWO, node()], IN_TURN[:2], "--target-hot=90%") == alone
+
+
+def test_a_rollout_gives_an_image_to_a_template_that_has_none(run):
+    item = config()
+    del item["spec"]["podTemplate"]["spec"]["containers"][0]["image"]
+    result = run([item, *TWO[1:], node()], IN_TURN, "--rollout-at=10m", "-o", "json")
+    assert result.exit_code == 0
+    assert json.loads(result.stdout)["afterRollout"]["editedAfterSeconds"] >= 600
