@@ -178,7 +178,7 @@ class Flag:
 
 
 class CommandWithArguments(click.Command):
-    """A switch takes the next word only if that is true or false, so `-A NODE` works."""
+    """A command whose switches take the next word only if it is a boolean, so `-A NODE` works."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         switches = {

@@ -82,7 +82,7 @@ class Inspector:
         self.cluster = self.engine.cluster
         self.caches = Caches(client, self.engine, Tuning(), self.clock, Health(self.clock))
         self.decisions: dict[Key, Decision] = {}
-        """As `decide` last left them, in the order of their keys."""
+        """The plan of each key, in order, from the last `decide`."""
         self.absent_namespaces: list[str] = []
         self.namespace_doubts: dict[str, str] = {}
         """Why we cannot tell whether an empty namespace exists."""
@@ -99,7 +99,7 @@ class Inspector:
         await self.start()
 
     async def reread_leader(self) -> None:
-        """For a command that keeps watching. Call `start` afterwards."""
+        """Reads the leader's history again. Call `start` afterwards."""
         self.leader = await leader_state_from(self.client, self.namespaces, self._values)
 
     def has_outdated_options(self) -> bool:
@@ -124,7 +124,7 @@ class Inspector:
 
     @property
     def counts(self) -> CountIndex:
-        """As `decide` last left them."""
+        """The launcher counts from the last `decide`."""
         return self.leader_loop.context.counts
 
     @property
@@ -141,14 +141,14 @@ class Inspector:
         return known or node_state(self.cluster, self.cluster.types.nodes[name])
 
     def is_whole(self) -> bool:
-        """Whether every list is whole, so that `decide` can tell anything."""
+        """Whether every list is complete. Until then, the results of `decide` mean nothing."""
         return self.cluster.listed == set(self.cluster.served)
 
     def apply(self, change: Change) -> None:
         self.engine.apply(change, self.clock.now())
 
     async def assume_dry_runs(self) -> None:
-        """A dry run is a create, so where the leader has saved none we take it that one passes."""
+        """Assumes that each untried template passes its dry run, as a command may not create."""
         cluster = self.cluster
         for config, revision in list(cluster.revisions.items()):
             if revision.untried and self.leader_loop.synced(config[0]):
@@ -197,7 +197,7 @@ class Inspector:
         return [models[ref] for ref in self.shown(models)]
 
     def requesters(self) -> list[Requester]:
-        """Returns those that are on a node."""
+        """Returns the shown requesters that are scheduled."""
         occupancy = self.cluster.occupancy
         on_nodes = (each for node in occupancy.nodes() for each in occupancy.requesters_on(node))
         return [each for each in on_nodes if self.shows(each.namespace)]
@@ -219,7 +219,7 @@ class Inspector:
         return tuple(sorted({x for each in histories for x in each.served if not self.shows(x)}))
 
     def decision(self, key: Key) -> Decision:
-        """Also for a key that wants and has nothing. Call `decide` first."""
+        """Returns any key's plan, even if it wants and has nothing. Call `decide` first."""
         return self.decisions.get(key) or self.leader_loop.launchers.decision(key, self.clock.now())
 
     def is_ready(self) -> bool:
@@ -238,7 +238,10 @@ class Inspector:
         return names.title((namespace, name), self.titled_among)
 
     def _assume_empty_launchers_are_reserved(self) -> None:
-        """A leader deletes surplus empty launchers at once, unless a load waits for them."""
+        """Reserves surplus empty launchers for the missing spares, so that no delete is shown.
+
+        The leader would have deleted them already, unless a load was waiting for them.
+        """
         run_until_idle(self.engine, now := self.clock.now(), raises=False)
         index = self.room.index
         short = {
@@ -271,7 +274,7 @@ class Inspector:
         return ""
 
     async def _look_up_empty_namespaces(self) -> None:
-        """A list in a namespace that does not exist succeeds, with no items."""
+        """Checks that each empty namespace exists, as a list in a missing one succeeds too."""
         for name in sorted({*self.namespaces} - {"", *self.namespaces_in_use()}):
             try:
                 await self.client.request("GET", _NAMESPACES.path(name=name))
@@ -305,7 +308,10 @@ async def leader_state_from(
 async def inspecting(
     values: dict[str, Any], widen: Callable[[str], tuple[str, ...]] | None = None
 ) -> AsyncIterator[Inspector]:
-    """`widen` turns the default namespace into those to read, where no flag names any."""
+    """Connects to the cluster, and yields an inspector that has read it.
+
+    If no flag names a namespace, `widen` turns the default one into those to read.
+    """
     silence_logs()
     source = source_from(values)
     try:

@@ -29,7 +29,7 @@ class LeaderState(NamedTuple):
     unrelated: tuple[Ref, ...] = ()
     """The ConfigMaps of the releases that serve other namespaces."""
     lease: Ref = Ref("", names.PROGRAM)
-    """As the flags give it."""
+    """The Lease that the flags name."""
 
     def history_for(self, namespace: str) -> saved.Saved | None:
         return next((each for each in self.histories.values() if _serves(each, namespace)), None)
@@ -69,7 +69,7 @@ def _serves(history: saved.Saved, namespace: str) -> bool:
 async def read_leader_state(
     client: Client, namespaces: tuple[str, ...], lease_namespace: str = "", lease_name: str = ""
 ) -> LeaderState:
-    """Without a `lease_namespace` it looks everywhere, or failing that in the likely places."""
+    """Reads the histories: in `lease_namespace`, or else everywhere, or else in likely places."""
     found: list[Json] = []
     problem = ""
     likely = (*filter(None, namespaces), names.PROGRAM)

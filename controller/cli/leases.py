@@ -34,7 +34,7 @@ async def read_lease(client: Client, ref: Ref) -> LeaseSpec | ApiError:
 
 
 def complaint_about(ref: Ref, lease: LeaseSpec | ApiError, now: float) -> str | None:
-    """Returns None for a live Lease, and nothing for one that does not exist."""
+    """Returns what is wrong with a Lease: None if it is live, and "" if it does not exist."""
     if isinstance(lease, ApiError):
         unknown = f"cannot tell whether a controller runs: {lease.advice(LEASES)}"
         return "" if lease.status == 404 else unknown

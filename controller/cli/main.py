@@ -51,7 +51,7 @@ class _Commands(click.Group):
 
 
 def _command_first(args: list[str], commands: Container[str]) -> list[str] | None:
-    """Flags may precede the command, as with kubectl. Returns None if there is no command."""
+    """Moves the command before any flags, or returns None if there is no command."""
     if args and (args[0] in ("-h", "--help", "--version") or not args[0].startswith("-")):
         return list(args)
     for index in range(1, len(args)):

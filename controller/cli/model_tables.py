@@ -73,5 +73,5 @@ def print_room(room: list[Json]) -> None:
 
 
 def gibibytes(size: int) -> str:
-    """Takes bytes, as the reports have them."""
+    """Formats a number of bytes in Gi."""
     return f"{round(size / 2**30, 1):.10g}Gi"

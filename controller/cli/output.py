@@ -20,7 +20,7 @@ _MOST_NAMES = 4
 
 
 def console() -> Console:
-    """Piped output is not wrapped, so that grep finds whole lines."""
+    """Returns a console that does not wrap piped output, so that grep finds whole lines."""
     width = None if sys.stdout.isatty() else 10_000
     return Console(markup=False, highlight=False, emoji=False, width=width)
 

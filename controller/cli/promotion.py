@@ -77,7 +77,7 @@ def _holds_up(decision: Decision) -> bool:
 
 
 def prepare(inspector: Inspector, live: Ref, *, force: bool = False) -> Promotion:
-    """Raises Failure if there is nothing to promote, or it is too early."""
+    """Checks the staging, and raises Failure if there is none or it is incomplete."""
     cluster, title = inspector.cluster, inspector.title(*live)
     inspector.decide()
     state, source = gate_state(inspector, live), cluster.templates.next_of(live)
@@ -105,7 +105,7 @@ def prepare(inspector: Inspector, live: Ref, *, force: bool = False) -> Promotio
 
 
 async def promote(client: Client, promotion: Promotion, *, dry_run: bool = False) -> list[str]:
-    """Returns warnings. Raises Failure if either config was edited since it was judged."""
+    """Copies the template, and returns warnings. Fails if a config changed since `prepare`."""
     meta = promotion.live.meta
     query = {"fieldManager": names.PROGRAM} | ({"dryRun": "All"} if dry_run else {})
     for _ in range(_ATTEMPTS):

@@ -97,7 +97,7 @@ class _PoolWatch:
 
     def _assess(self) -> None:
         self.report: Json = pool_report(self._inspector, self._warnings)
-        """The last one that was made from whole lists."""
+        """The last report that was made from complete lists."""
         short = sum(row["short"] - row["shortOnCordoned"] for row in self.report["pools"])
         short += sum(row["unplaced"] for row in self.report["totalsNotPlaced"])
         in_error = (

@@ -29,7 +29,7 @@ _UNSIGNED_SECONDS = 120.0
 
 
 def general_warnings(inspector: Inspector) -> list[str]:
-    """Call the inspector's `decide` first."""
+    """Returns the warnings that `status` and `plan` share. Call the inspector's `decide` first."""
     return [
         *filter(None, [inspector.leader.problem]),
         *_about_the_scope(inspector),
@@ -51,7 +51,7 @@ def steering_warnings(inspector: Inspector) -> list[str]:
 
 
 def warnings_about_models(inspector: Inspector) -> list[str]:
-    """Models that have the same warning share one line."""
+    """Returns the models' warnings. Models that have the same warning share one line."""
     cluster, models = inspector.cluster, defaultdict(list)
     for model in inspector.models():
         obstacles = preload_obstacles(inspector.room.index, model)
@@ -82,7 +82,7 @@ def _about_the_scope(inspector: Inspector) -> Iterator[str]:
 
 
 def _about_the_releases(inspector: Inspector) -> Iterator[str]:
-    """An inspector decides by the settings of one release."""
+    """Warns of namespaces whose release has other settings than those that the inspector uses."""
     histories = inspector.leader.histories
     used = next(iter(histories), None)
     for ref, spaces in inspector.leader.by_release(sorted(inspector.namespaces_in_use())).items():
@@ -177,7 +177,7 @@ def _about_device_classes(inspector: Inspector) -> list[str]:
 
 
 def _about_the_objects(inspector: Inspector) -> list[str]:
-    """A config's trouble is listed once, and not again for each policy that names it."""
+    """Returns the policies' and configs' findings. A policy does not repeat its config's."""
     by_kind: dict[str, list[str]] = {"policy": [], "config": []}
     of_configs: set[str] = set()
     for each in inspector.assessments():

@@ -39,7 +39,7 @@ class Loading:
         self._awake: dict[str, Memory] = {}
 
     async def run(self, gpus: dict[str, Memory]) -> None:
-        """Sets `result`. `gpus` are the instance's, as they were when the program started."""
+        """Does the load, and sets `result`. `gpus` has their memory from before the load."""
         self._before = gpus
         try:
             if gpus:

@@ -30,7 +30,7 @@ class Counts:
     short: int = 0
     """Wanted and not Ready. A surplus on one node does not make up for a gap on another."""
     preloading: int = 0
-    """Wanted and not Ready, and yet not short, as preloading is at work on them."""
+    """Wanted launchers that are being loaded, or are starting for a load. They are not short."""
     bound: int = 0
     up_to_date: int = 0
     demand: int = 0
@@ -49,7 +49,7 @@ class Counts:
     sleep_memory: int = 0
     old: int = 0
     progress: Counter[Progress] = field(default_factory=Counter)
-    """In nodes."""
+    """How many nodes are in each state of a rollout."""
     staging: Counter[Progress] = field(default_factory=Counter)
     staged_wanted: int = 0
     staged_ready: int = 0
@@ -118,7 +118,7 @@ class CountIndex:
         return self._by_key.get(key, _NOTHING)
 
     def set(self, key: Key, counts: KeyCounts) -> bool:
-        """Returns whether anything changed."""
+        """Stores a key's counts, and returns whether they changed."""
         old = self._by_key.get(key, _NOTHING)
         if old == counts:
             return False
@@ -143,12 +143,12 @@ class CountIndex:
         return True
 
     def troubled(self, config: Ref) -> Iterator[tuple[KeyCounts, Collection[str]]]:
-        """Returns the counts that have something to report, each with its nodes."""
+        """Yields the counts that show a shortage or a warning, each with its nodes."""
         for counts in filter(_is_troubled, self._by_config.get(config, ())):
             yield counts, self._troubled[config, counts]
 
     def of_config(self, config: Ref) -> Counts:
-        """The result is shared until the config's next change, so it must not be altered."""
+        """Returns a config's sums. They are cached, so the caller must not change them."""
         if config not in self._by_config:
             return Counts()
         if config in self._sums:
@@ -161,7 +161,7 @@ class CountIndex:
         return total
 
     def of_policies(self, configs: Iterable[Ref]) -> dict[Ref, Counts]:
-        """Each policy's share: on each key, launchers count up to the number that it asks for."""
+        """Returns each policy's sums. On each key, it counts no more launchers than it asks for."""
         totals: dict[Ref, Counts] = {}
         for config in configs:
             for counts, keys in self._by_config.get(config, Counter()).items():

@@ -23,7 +23,7 @@ _CLEARLY_BELOW = 0.9
 
 class Finding(NamedTuple):
     reason: str
-    """As its Event has it."""
+    """The `reason` of its Event."""
     text: str
 
 
@@ -82,7 +82,7 @@ def hash_mismatch(cluster: Cluster, config: Ref) -> str:
 
 
 def fit_findings(cluster: Cluster, ref: Ref, models: list[ServerConfig]) -> Iterator[Finding]:
-    """`models` are those of the config."""
+    """Warns of models that share a port or exceed the memory limit, and of idle GPU claims."""
     most, template = cluster.configs[ref].max_instances, cluster.revisions[ref].template
     by_port: dict[int | str, list[ServerConfig]] = defaultdict(list)
     for model in sorted(models, key=lambda each: each.name):
@@ -108,7 +108,7 @@ def fit_findings(cluster: Cluster, ref: Ref, models: list[ServerConfig]) -> Iter
 def _over_the_limit(
     cluster: Cluster, by_port: Iterable[list[ServerConfig]], max_instances: int, limit: float
 ) -> Iterator[Finding]:
-    """Checks the largest models that one launcher could hold. Guesses count for nothing."""
+    """Warns if the largest models together exceed a launcher's limit. Skips guessed sizes."""
 
     def known_size(model: ServerConfig) -> float:
         size = cluster.profiles.of(model).size
@@ -130,7 +130,7 @@ def _over_the_limit(
 
 
 def _takes_a_device(cluster: Cluster, config: Ref) -> bool:
-    """Only the allocation tells. A claim with adminAccess takes none."""
+    """Whether DRA gave a launcher a GPU. The template cannot tell, as adminAccess takes none."""
     nodes = islice(cluster.occupancy.nodes_of(config), _LAUNCHERS_SAMPLED)
     keys = (Key(config.namespace, node, config.name) for node in nodes)
     return any(x.uid in cluster.slices.holders for k in keys for x in cluster.launchers(k))

@@ -40,7 +40,7 @@ class Assessment:
 
     @property
     def ready(self) -> bool:
-        """A gap on a cordoned node does not count: someone closed that node on purpose."""
+        """Whether it has no error and no shortage, except on nodes that were cordoned."""
         return not (self.errors or self.pending or self.total.short > self.total.cordoned)
 
     @property
@@ -144,7 +144,7 @@ def _config(
 
 
 def _next_config(cluster: Cluster, ref: Ref, index: CountIndex) -> Assessment:
-    """Its counts are those of the launchers that are staged from it."""
+    """Assesses a next config, by the launchers that are staged from it."""
     config, revision, total = cluster.configs[ref], cluster.revisions[ref], Counts()
     errors = [revision.malformed, *revision.options.errors.values()]
     staging = None if revision.error else staging_of(cluster, cluster.templates.live_of(ref), index)
@@ -231,7 +231,7 @@ def _obstacles(cluster: Cluster, config: Ref, total: Counts) -> list[str]:
 
 
 def _errors(subject: Policy | Config, texts: list[str]) -> list[Finding]:
-    """Returns one error for each source, in the words that the status already has if they fit."""
+    """Returns one error for each source. A stored wording is kept, so the status stays steady."""
     stored = [each for each in subject.status.get("errors") or () if isinstance(each, str)]
     by_source: dict[str, str] = {}
     for text in filter(None, texts):

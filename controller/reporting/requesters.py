@@ -29,7 +29,7 @@ class Stranded(NamedTuple):
     launcher: Launcher | None = None
 
     def text(self, cluster: Cluster) -> str:
-        """Not a field, as the search for a similar name is too costly for every scrape."""
+        """Returns the message. It is built on demand, as suggesting a name is slow."""
         if self.launcher and self.cause is StrandedBy.NOT_RELEASED:
             return (
                 f"launcher {self.launcher.name} is stranded: it stays bound to the Terminating "

@@ -67,7 +67,7 @@ class HardwareProgress:
 
 
 def staging_of(cluster: Cluster, live: Ref, index: CountIndex) -> RolloutState | None:
-    """Returns None if the config has no next template, or has been given it already."""
+    """Returns the config's staging, or None if no next template differs from its own."""
     config = cluster.templates.next_of(live)
     revision = cluster.revisions.get(config) if config else None
     current = cluster.revisions.get(live)
@@ -92,7 +92,7 @@ def staging_of(cluster: Cluster, live: Ref, index: CountIndex) -> RolloutState |
 
 
 def rollout_of(cluster: Cluster, config: Ref, index: CountIndex) -> RolloutState | None:
-    """Returns None unless the config's launchers are being replaced, or just have been."""
+    """Returns the config's rollout, or None if its launchers are not being replaced."""
     record = cluster.history.rollouts.get(config)
     is_under_way = (record and not record.complete) or index.of_config(config).old
     if config not in cluster.revisions or not is_under_way:
@@ -101,7 +101,7 @@ def rollout_of(cluster: Cluster, config: Ref, index: CountIndex) -> RolloutState
 
 
 def state_of(cluster: Cluster, live: Ref, index: CountIndex) -> RolloutState:
-    """Returns a config's staging, or else how far its own template has come, however old it is."""
+    """Returns a config's staging, or else the rollout of its template, even a complete one."""
     state = staging_of(cluster, live, index) or _current_template(cluster, live, index)
     # Two next configs stage nothing, and a malformed template starts no rollout.
     related = (ref for ref in sorted(cluster.revisions) if cluster.templates.live_of(ref) == live)
@@ -168,7 +168,7 @@ def rollout_events(cluster: Cluster, live: Ref, state: RolloutState) -> Iterator
 
 
 def _invalid_pace(nodes: Counter[Progress], *revisions: Revision) -> list[str]:
-    """A bad value lets no more nodes start, which is a halt if any are waiting."""
+    """Returns the errors in `max-surge` and `paused`, if nodes are waiting because of them."""
     options = (names.MAX_SURGE, names.PAUSED) if nodes[Progress.WAITING] else ()
     return [x.options.errors[o] for x in revisions for o in options if o in x.options.errors]
 

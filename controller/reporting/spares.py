@@ -26,7 +26,7 @@ class Spares(NamedTuple):
 def survey_spares(
     room: SleeperRoom, models: Iterable[Ref], now: float, *, staged: bool = False
 ) -> dict[Ref, Spares]:
-    """Returns those of the models that are preloaded, the declared ones first."""
+    """Returns the spares of each of these models that is preloaded, the declared ones first."""
     index, found, searches = room.index, {}, 0
     wanted = filter(None, (index.desired.get(SpareId(ref, staged)) for ref in sorted(models)))
     for desired in sorted(wanted, key=lambda each: not each.declared):

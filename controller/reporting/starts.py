@@ -30,7 +30,7 @@ class Path(StrEnum):
 class Miss(StrEnum):
     """Why a start was not hot.
 
-    For a warm one it is where the model was instead, and the first that holds counts.
+    For a warm start, it says where the model was instead. The first that applies is used.
     """
 
     NONE = "none"
@@ -107,21 +107,21 @@ class _Start:
 
 
 class Starts:
-    """It counts the binds that it sees happen, so a new leader counts none a second time."""
+    """Counts starts. It counts only the binds that it sees, so a new leader repeats none."""
 
     def __init__(self, cluster: Cluster, pool: CountIndex) -> None:
         self.counts: Counter[tuple[Ref, Path, Miss]] = Counter()
         self.waits: dict[tuple[Ref, Path], Histogram] = {}
         self.by_model: dict[Ref, Counter[Path]] = {}
-        """Beyond the first few models, under an empty name."""
+        """The starts of each model. Models beyond `MOST_MODELS` share an empty name."""
         self.trace: list[tuple[str, dict[str, str]]] = []
         self.events: list[EventRecord] = []
-        """This and the trace are for the engine to take."""
+        """The engine takes and clears `events` and `trace`."""
         self._cluster, self._pool = cluster, pool
         self._starts: dict[str, _Start] = {}  # by the requester's UID
 
     def observe(self, old: object, new: object, now: float) -> None:
-        """Call it before the change is applied, while the inventory is as the binder found it."""
+        """Notes a Pod's change. Call it first, while the inventory is as the binder found it."""
         if isinstance(old, Requester) and not (isinstance(new, Requester) and new.uid == old.uid):
             self._starts.pop(old.uid, None)
             self.trace.append((ENDED, _traced(old)))

@@ -16,7 +16,7 @@ _MOST_MESSAGES = 10
 
 
 def status_of(assessment: Assessment, now: float) -> Json:
-    """A null removes its field from the stored status."""
+    """Returns the status as a merge patch, in which a null removes its field."""
     meta, total = assessment.subject.meta, assessment.total
     known = (*names.CONFIG_OPTIONS, *names.POLICY_OPTIONS)
     options = [
@@ -45,7 +45,7 @@ def _listed(findings: list[Finding]) -> list[str] | None:
 
 
 def _conditions(assessment: Assessment, now: float) -> list[Json]:
-    """Ready comes first. Stalled and Reconciling are listed only while they are true."""
+    """Returns the Ready condition, and then Stalled or Reconciling while one of them is true."""
     example = assessment.total.example
     if assessment.errors:
         reason, message = "Error", assessment.errors[0].text

@@ -30,7 +30,7 @@ _ADVICE = {
     ReasonCode.STARTING: f"Wait for the launcher. If it stays unready, {_LOOK_AT_THE_POD}",
     ReasonCode.MISSING: "Check that launcher-populator runs, and serves this namespace.",
 }
-"""The most telling cause comes first."""
+"""What to do about each reason. Where several apply, the first is reported."""
 
 
 class Diagnosis(NamedTuple):
@@ -41,12 +41,12 @@ class Diagnosis(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """The way from a requester to its launcher, as far as it goes."""
+    """A requester, its key and launcher if it has them, and why it is or is not served."""
 
     requester: Requester
     key: Key | None
     launcher: Launcher | None
-    """The one that is bound to it."""
+    """The launcher that is bound to the requester."""
     diagnosis: Diagnosis
 
     @property
@@ -103,7 +103,7 @@ def _wait_of(cluster: Cluster, requester: Requester, decision: Callable[[Key], D
 
 
 def trouble_of(launcher: Launcher) -> Diagnosis | None:
-    """Returns None for a launcher that is Ready."""
+    """Returns why a launcher cannot serve, or None if it is Ready."""
     name, cause = launcher.name, launcher.unschedulable or launcher.waiting
     if launcher.terminating:
         advice = "The binder deletes its requester too." if launcher.requester else ""

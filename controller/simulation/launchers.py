@@ -45,7 +45,7 @@ class LauncherPods:
         self.number, self.memory = Gauge(store.clock), Gauge(store.clock)
         self.out_of_memory = 0
         self.on_change: Callable[[str], None] = lambda node: None
-        """Told the node of a launcher that becomes Ready, restarts, hides, shows or goes."""
+        """Is called with a node when a launcher there boots, restarts, hides, shows or goes."""
         self._store, self._clock, self._hardware = store, store.clock, hardware
         self._any_node = any_node
         self._placements: dict[str, Placement] = {}  # by template hash

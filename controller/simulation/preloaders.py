@@ -24,7 +24,7 @@ _PINNED_PER_BACKED_UP = 1.87
 class _Pod:
     record: Preloader
     gpus: tuple[str, ...] = ()
-    """Those that it holds now."""
+    """The GPUs that the Pod has now."""
     loads: dict[int, tuple[LauncherPod, str]] = field(default_factory=dict)
     """The launcher and the instance ID of each unfinished load, by its place in the job."""
     results: dict[int, Result] = field(default_factory=dict)

@@ -234,7 +234,7 @@ class Requesters:
             self._start(visit, pod)
 
     def _retry_delay(self, visit: Visit) -> float:
-        """Grows with the wait, so that a start that fails for months takes few events."""
+        """Returns a delay that grows with the wait, so that a hopeless start takes few events."""
         return max(_RETRY_SECONDS, (self._clock.now - visit.arrival.time) / 200)
 
     def _serve(self, visit: Visit, pod: LauncherPod) -> None:

@@ -38,7 +38,7 @@ class Played(NamedTuple):
     memory: Gauge
     preloads: int
     preloading_share: float
-    """Of the fleet's GPU time."""
+    """The part of the fleet's GPU time that preloaders took."""
     out_of_memory: int
     peak_node_memory: int
     longest_excess: float
@@ -77,7 +77,7 @@ class Simulation(World):
                 return
 
     def play(self, arrivals: Sequence[Arrival], least_hot: float = 0.0) -> Played:
-        """Leaves out the remaining arrivals once `least_hot` is out of reach."""
+        """Replays the arrivals, and stops early once the hot share cannot reach `least_hot`."""
         clock, launchers, requesters = self.clock, self.launchers, self.requesters
         self.run_until(self._began)
         for gauge in (launchers.number, launchers.memory, self.preloaders.held):
@@ -175,5 +175,5 @@ class Fleet:
 
 
 def simulate(scenario: Scenario, arrivals: Sequence[Arrival]) -> Played:
-    """The arrivals are in order, and there is at least one."""
+    """Runs one simulation. The arrivals must be in order, and there must be at least one."""
     return Simulation(scenario, arrivals[0].time).play(arrivals)

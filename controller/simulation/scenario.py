@@ -39,16 +39,16 @@ class Times(NamedTuple):
 
 
 class Traits(NamedTuple):
-    """What is true of a model, and unknown to the controller. What is not given has its default."""
+    """A model's true size and times, which the controller does not know."""
 
     size: int = 0
     """The host memory of a sleeper, in billionths. Else its `sleep-memory`, else 31 GiB."""
     load: float | None = None
     wake: float | None = None
     error: str = ""
-    """With which each of its loads fails."""
+    """If set, each load of the model fails with this message."""
     placement: Placement | None = None
-    """That of its requesters. Else they go where its launchers may."""
+    """Where its requesters may run. By default, where its launchers may."""
 
 
 class Rollout(NamedTuple):
@@ -61,7 +61,7 @@ class Rollout(NamedTuple):
 
 @dataclass(frozen=True)
 class Scenario:
-    """Each config, policy and model has its namespace."""
+    """The objects and settings of a simulation. Each config, policy and model has a namespace."""
 
     nodes: list[Json]
     configs: list[Json]

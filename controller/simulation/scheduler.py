@@ -67,7 +67,7 @@ def refusal(store: Store, pod: Launcher) -> str:
 
 
 def cards_of(node: Node) -> int:
-    """Counts a GPU once, however many shares of it the node offers."""
+    """Returns the node's physical GPUs, however many shares of each it offers."""
     return gpu_count(node) // node.shares_per_gpu
 
 

@@ -50,7 +50,7 @@ class Result(NamedTuple):
 
 
 def run_all(runner: Runner, tried: Sequence[Setup], least_hot: float = 0.0) -> list[Result]:
-    """Leaves out the set-ups that fall short of `least_hot`."""
+    """Runs the set-ups, and returns the results of those that were not given up early."""
     summaries = runner.run([each.scenario for each in tried], least_hot)
     return [Result(setup, each) for setup, each in zip(tried, summaries, strict=True) if each]
 
@@ -175,7 +175,7 @@ class Sizing:
         return best
 
     def _with_other_seeds(self, result: Result) -> Result:
-        """Adds their hot shares. If one of them has a fault, its run replaces the result."""
+        """Runs the set-up with other seeds, and adds their hot shares or returns a faulty run."""
         setup, first = result.setup, self._given.seed + 1
         seeds = _OTHER_SEEDS if len(self._given.nodes) <= _MOST_NODES_FOR_OTHER_SEEDS else 0
         again = [replace(setup.scenario, seed=first + each) for each in range(seeds)]

@@ -39,7 +39,7 @@ class Store:
         self.records: dict[tuple[str, str, str], Any] = {}
         self.launchers: dict[str, Launcher] = {}
         self.templates: dict[str, Template | None] = {}
-        """Those of the launchers, by UID."""
+        """Each launcher's template, by the launcher's UID."""
         self.other_pods: dict[str, list[Occupant]] = {}
         """Other workloads' Pods by node. Only a list of the node's Pods shows them."""
         self.watchers: list[Callable[[Record | None, Record | None], None]] = []
@@ -73,7 +73,7 @@ class Store:
         self._changed(old, None)
 
     def new_launcher(self, body: Json, namespace: str, template: Template | None) -> Launcher:
-        """Returns the record of a pending Pod to put, and notes what no record shows of it."""
+        """Returns a pending launcher for `put`, and remembers its template and its affinities."""
         encoded = encode_pod(body, namespace)
         record = decode_pod(encoded)
         assert isinstance(record, Launcher)

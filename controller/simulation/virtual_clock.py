@@ -24,7 +24,7 @@ class VirtualClock:
         heapq.heappush(self._due, (self.now + seconds, next(self._numbers), action))
 
     def number(self) -> int:
-        """Returns one that rises, for names and resource versions."""
+        """Returns the next of a rising series of numbers, for names and resource versions."""
         return next(self._numbers) + 1
 
     def change(self, old: Record | None, new: Record | None) -> None:

@@ -114,7 +114,7 @@ async def _follow(
 
 
 def _unless_abandoned(first: Json, report: Json) -> Json:
-    """A pipeline that waits for a staging must not take the old template's pool for it."""
+    """Reports a staging that was withdrawn as halted, so that `--wait` does not succeed."""
     if first["staged"] and not report["staged"] and first["hash"] != report["hash"]:
         why = report["problems"] or [f"{first['template']} no longer stages its template"]
         return report | {"phase": "Halted", "complete": False, "staged": True, "problems": why}

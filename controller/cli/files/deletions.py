@@ -55,7 +55,7 @@ def pruned(inspector: Inspector, manifests: Iterable[Manifest]) -> list[Deletion
 
 
 async def protected_namespaces(inspector: Inspector) -> set[str]:
-    """Returns those in which the chart's policy is known to keep bound launchers alive."""
+    """Returns the namespaces in which the chart's policy keeps bound launchers alive."""
     policies = await admission_policies(inspector.client, "validating", "bound-launchers.")
     return {x for x in inspector.namespaces_in_use() if any(p.covers(x) for p in policies or ())}
 

@@ -31,7 +31,7 @@ class Document(NamedTuple):
 
 
 def read_documents(name: str) -> Iterator[tuple[str, Any]]:
-    """Each document that is not empty, with the words that locate it. `-` is standard input."""
+    """Returns a file's documents that are not empty, each with its origin. `-` is stdin."""
     return ((origin, each.value) for origin, each in documents_in(name, read_text(name)))
 
 
@@ -60,7 +60,7 @@ def documents_in(name: str, text: str) -> Iterator[tuple[str, Document]]:
 
 
 def read_value(text: str) -> Any:
-    """A setting that is either YAML itself, or the name of a file with it."""
+    """Parses a setting that is either YAML itself, or the name of a file with it."""
     is_inline = text.lstrip().startswith(("[", "- ", "{")) or "\n" in text
     found = parse(text) if is_inline else (x for _, x in documents_in(text, read_text(text)))
     documents = [each for each in found if each.value is not None]

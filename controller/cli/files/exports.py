@@ -46,7 +46,7 @@ class Exports:
         return bool(self.slices) or self._has_claims or self.options.steer_devices
 
     def traits(self, model: ServerConfig, annotations: dict[str, str]) -> Traits:
-        """Takes the size as the controller would. For the rest, the files outrank the history."""
+        """Returns a model's size, times and placement. Files outrank the history, but for size."""
         for name in annotations:
             if name.startswith(_PREFIX) and name not in _TIMES:
                 raise invalid("metadata.annotations", name, f"is not {' or '.join(_TIMES)}")

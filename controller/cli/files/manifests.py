@@ -61,7 +61,7 @@ class Manifest:
         return msgspec.json.encode({"metadata": metadata, "spec": self.spec})
 
     def stored_spec(self) -> Any:
-        """The spec with the defaults that the API server fills in."""
+        """Returns the spec with the defaults that the API server fills in."""
         template = self.spec.get("podTemplate") if isinstance(self.spec, dict) else None
         if not isinstance(template, dict):
             return self.spec
@@ -82,7 +82,7 @@ def blaming(origin: object) -> Iterator[None]:
 def read_manifests(
     names: Iterable[str], kinds: tuple[str, ...], *, recursive: bool = False, required: bool = True
 ) -> list[Manifest]:
-    """In order. Objects of other kinds are passed over."""
+    """Returns the files' objects of these kinds, in order."""
     names = list(names)
     found = manifests_among(read_objects(names, recursive=recursive), kinds)
     if required and not found:

@@ -69,7 +69,7 @@ def apply(inspector: Inspector, manifest: Manifest) -> None:
 
 
 def _added_by_admission(live: Revision | None) -> list[Toleration]:
-    """We make no dry run, and take it that a new template would get the same."""
+    """Returns the tolerations that admission added, which a new template would get too."""
     if live is None or live.template is None:
         return []
     written = tolerations_of(live.template.pod)
@@ -81,7 +81,7 @@ def _policy(manifest: Manifest, options: Options) -> Policy:
 
 
 def _over(live: Policy | Config | None, manifest: Manifest) -> Manifest:
-    """The UID stays, and so do annotations that were set by other means than an apply."""
+    """Merges a manifest over the live object, keeping its UID and annotations set by others."""
     if live is None:
         return replace(manifest, uid="")
     applied = {}

@@ -156,7 +156,7 @@ def _nodes(values: dict[str, Any], found: list[tuple[str, Json]], options: Optio
 
 
 def _model(text: str, models: list[ServerConfig]) -> ServerConfig:
-    """Files often name no namespace, so the trace's only tells models of one name apart."""
+    """Finds the model that a trace names. A namespace counts only among models of one name."""
     namespace, _, name = text.lower().rpartition("/")
     named = [each for each in models if each.name == name]
     if len(found := [each for each in named if each.namespace == namespace] or named) > 1:

@@ -91,7 +91,7 @@ class Builder:
         return copy.deepcopy(value)
 
     def _mapping(self, depth: int) -> Json:
-        """Lets the last value of a key count, even if it comes from a merge."""
+        """Builds a map, in which a key's last value counts, even if it comes from a merge."""
         mapping: Json = {}
         written = set()
         for event in children(self._events):

@@ -36,9 +36,9 @@ class Forecast(NamedTuple):
     """What those launchers request, in bytes."""
     deletes: dict[Key, list[Json]]
     outgoing: list[Launcher]
-    """Those that a promotion would end."""
+    """The launchers that a promotion would end."""
     spares: list[Json]
-    """Those that are missing, the staged ones too."""
+    """The spares that are missing, including staged ones."""
     sleeper_memory: Counter[tuple[SpareId, str]]
     """What their loads will take, by model and node."""
 
@@ -47,7 +47,7 @@ NO_FORECAST = Forecast({}, {}, {}, [], [], Counter())
 
 
 def forecast_of(inspector: Inspector, running: set[float | None]) -> Forecast:
-    """Call the inspector's `decide` first."""
+    """Returns what the controller would do from here. Call the inspector's `decide` first."""
     cluster, now = inspector.cluster, inspector.clock.now()
     spares = [
         each | {"staged": staged}
@@ -75,7 +75,7 @@ def forecast_of(inspector: Inspector, running: set[float | None]) -> Forecast:
 
 
 def grace_ends(snapshot: Snapshot) -> list[float | None]:
-    """A grace is known by its end, as the files may change its count."""
+    """Returns the ends of a key's graces. An end identifies a grace, as its count may change."""
     staged = (snapshot.staged_hashes or {}).values()
     return [*(each.until for each in snapshot.graces), *(each.until for each in staged)]
 
@@ -87,7 +87,7 @@ def _deletes(
     later: dict[str, tuple[DeleteReason, str]],
     now: float,
 ) -> list[Json]:
-    """A grace that is `running` keeps its launchers. One that the files start puts a delete off.
+    """Returns a key's deletes, now and later. Launchers in a `running` grace count as kept.
 
     `later` has, by UID, why and when the launchers go that no plan deletes yet.
     """

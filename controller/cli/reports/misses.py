@@ -14,7 +14,7 @@ from controller.reporting.starts import CAUSE, MISSED, MODEL, PATH
 async def read_misses(
     client: Client, namespace: str, *, uid: str = "", model: str = ""
 ) -> list[Json] | str:
-    """Returns those of a requester or of a model, the latest first, or why they are unknown."""
+    """Returns a requester's or a model's misses, the latest first, or why they are unknown."""
     query = {"fieldSelector": f"reason={MISSED}" + (f",involvedObject.uid={uid}" if uid else "")}
     query["labelSelector"] = f"{MODEL}={names.node_label(model)}" if model else MODEL
     try:

@@ -22,7 +22,7 @@ _MOST_MISSING_CONFIGS = 20
 
 
 def node_report(inspector: Inspector, name: str, warnings: list[str]) -> Json:
-    """Call the inspector's `decide` first."""
+    """Returns a node's policies, launchers and room. Call the inspector's `decide` first."""
     cluster = inspector.cluster
     node, keys = cluster.types.nodes.get(name), sorted(cluster.keys_on(name))
     if node is None and not keys:
@@ -167,7 +167,7 @@ def _state(launcher: Launcher) -> str:
 
 
 def _sleepers(cluster: Cluster, launcher: Launcher) -> list[Json] | None:
-    """Returns None if we cannot tell what the launcher holds."""
+    """Returns a launcher's sleepers, or None if they are unknown."""
     if (sleepers := cluster.inventory.sleepers(launcher)) is None:
         return [] if launcher.preloader else None
     in_use = cluster.gpus.taken(launcher.node)

@@ -22,7 +22,7 @@ _NO_KEY = Key("", "", "")
 
 
 async def pod_report(inspector: Inspector, name: str, warnings: list[str]) -> Json:
-    """Call the inspector's `decide` first."""
+    """Returns a Pod's state, its cause and advice. Call the inspector's `decide` first."""
     encoded = await _find(inspector, name)
     pod, meta = decode_pod(encoded), decode_as(pod_wire.DECODER, encoded).metadata
     now = inspector.clock.now()
@@ -87,7 +87,7 @@ def _chain(namespace: str, diagnosis: Diagnosis, **links: object) -> Json:
 
 
 def _requester(inspector: Inspector, pod: Requester | None, own: Launcher, model: str) -> Json:
-    """`pod` is None unless the requester is on a node and has not ended."""
+    """Describes a requester. `pod` is None unless it is scheduled and has not ended."""
     cluster, cause = inspector.cluster, own.unschedulable or own.waiting
     advice = f"kubectl describe pod -n {own.namespace} {own.name}"
     if pod:
@@ -155,7 +155,7 @@ def _launcher(inspector: Inspector, launcher: Launcher) -> Json:
 
 
 async def _find(inspector: Inspector, name: str) -> Encoded:
-    """Asks the server, as the caches have no requester that is unscheduled or has ended."""
+    """Reads the Pod from the server, as the caches lack requesters that have ended."""
     found: list[Encoded] = []
     query = {"fieldSelector": f"metadata.name={name}"}
     try:

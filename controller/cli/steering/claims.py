@@ -84,7 +84,7 @@ def identity(item: Json) -> tuple[str, str, str]:
 
 
 def _device_class(name: str, annotations: Json) -> Json:
-    """With no selector of its own, applying it again leaves the controller's in place."""
+    """Returns a class with no selector, so that applying it again keeps the controller's."""
     return _object("DeviceClass", {"name": name, "annotations": annotations}, {})
 
 

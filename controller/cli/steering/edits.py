@@ -22,7 +22,7 @@ class _Edit(NamedTuple):
 
 
 def edited(text: str, old: Any, new: Any) -> str | None:
-    """Returns None if no edit in place gives the new value, as when an alias shares a part."""
+    """Returns the text with the new value, or None if it cannot be edited in place."""
     text = text if text.endswith("\n") else text + "\n"
     with suppress(yaml.YAMLError, InvalidError):
         pieces, position = [], 0

@@ -51,7 +51,7 @@ def workload_patch(target: Target, dra: Dra | None) -> Json:
 
 
 def component(targets: list[Target], dra: Dra | None) -> Json:
-    """A target matches whether a workload has its namespace yet or not. Its name is a regex."""
+    """Returns a kustomize Component. Its targets name no namespace, as that may be set later."""
     patches = [
         {
             "target": {"kind": each.kind, "name": re.escape(each.name)},

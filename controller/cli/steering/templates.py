@@ -60,7 +60,7 @@ def _kserve_templates(item: Json) -> Iterator[Json]:
 
 
 def add_affinity(template: Json, model: str) -> None:
-    """The template's own terms stay. Ours are replaced, as they may be for another model."""
+    """Adds the model's steering terms. Keeps the template's own, and replaces our old ones."""
     affinity = template["spec"]["affinity"] = as_map(template["spec"].get("affinity"), "affinity")
     for field, ours in steering_terms(model).items():
         part = affinity[field] = as_map(affinity.get(field), f"affinity.{field}")

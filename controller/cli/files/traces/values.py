@@ -44,7 +44,7 @@ class Row(NamedTuple):
 
 
 def read_time(text: str, column: str = "time", unit: float | None = None) -> tuple[float, bool]:
-    """Also returns whether the time is absolute. One without a zone is taken for UTC."""
+    """Returns a Unix time, and whether the text fixes its zone. Without one, UTC is assumed."""
     if (number := _number(text, column)) is not None:
         # Since 2001, Unix time has had 10 digits in seconds, 13 in milliseconds, and so on.
         finer = (each for each in (1e-3, 1e-6, 1e-9) if 1e9 <= number * each < _LATEST)
