@@ -75,7 +75,6 @@ class Scenario:
     selects_any_node: bool = False
     """For made-up nodes, which have none of the labels that the objects select by."""
     traits: Mapping[Ref, Traits] = field(default_factory=dict)
-    has_metrics_api: bool = True
     omits_namespace: bool = False
     """The objects in `default` were written with no namespace."""
     slices: list[Json] = field(default_factory=list)

@@ -49,8 +49,7 @@ class World:
         )
         self.requesters = Requesters(store, launchers, scheduler, scenario)
         self.preloaders = PreloaderPods(store, launchers, scheduler, self.requesters, hardware)
-        if scenario.has_metrics_api:
-            self.api.measure = launchers.measure
+        self.api.measure = launchers.measure
         self._add_objects()
 
     @property

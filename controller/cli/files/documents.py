@@ -30,11 +30,6 @@ class Document(NamedTuple):
     """Describes the file's first key that appears twice, up to here."""
 
 
-def read_documents(name: str) -> Iterator[tuple[str, Any]]:
-    """Returns a file's documents that are not empty, each with its origin. `-` is stdin."""
-    return ((origin, each.value) for origin, each in documents_in(name, read_text(name)))
-
-
 def label_of(name: str) -> str:
     return "standard input" if name == "-" else name
 
@@ -47,6 +42,7 @@ def read_text(name: str) -> str:
 
 
 def documents_in(name: str, text: str) -> Iterator[tuple[str, Document]]:
+    """Yields a file's documents that are not empty, each with the words that locate it."""
     label, count, repeated = label_of(name), 1, ""
     try:
         for document in parse(text):

@@ -11,7 +11,7 @@ import click
 import msgspec
 
 from controller.cli.errors import BadInput, warn
-from controller.cli.files.documents import label_of, read_documents
+from controller.cli.files.documents import documents_in, label_of, read_text
 from controller.launcher.stored import stored_template
 from controller.model.configs import check_port_pool
 from controller.model.fields import InvalidError, Json, as_list, as_map, as_text, invalid
@@ -94,8 +94,9 @@ def read_manifests(
 def read_objects(names: Iterable[str], *, recursive: bool = False) -> list[tuple[str, Json]]:
     """Returns the objects of any kind, each with the words that locate it."""
     with blaming(""):
-        documents = [each for file in files_in(names, recursive) for each in read_documents(file)]
-    return [each for origin, document in documents for each in objects_in(origin, document)]
+        files = files_in(names, recursive)
+        documents = [each for file in files for each in documents_in(file, read_text(file))]
+    return [each for origin, document in documents for each in objects_in(origin, document.value)]
 
 
 def manifests_among(objects: list[tuple[str, Json]], kinds: tuple[str, ...]) -> list[Manifest]:
