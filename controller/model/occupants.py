@@ -11,6 +11,7 @@ from controller.model import pod_wire
 from controller.model.duration import epoch
 from controller.model.label_selector import LabelSelector
 from controller.model.names import NVIDIA_GPU, PRELOADER
+from controller.model.preloaders import decode_preloader
 from controller.model.quantity import UNIT
 from controller.model.requests import MEMORY, PODS, Requests
 from controller.model.wire import ANYTHING, Encoded, decode_as
@@ -32,7 +33,8 @@ class Occupant(Struct, frozen=True):
     ends_at: float | None = None
     """Set while it is terminating."""
     created: float = 0.0
-    is_requester: bool = False
+    is_watched: bool = False
+    """It is a requester or a preloader, which our watch reports if we serve its namespace."""
 
     def repels(self, other: "Occupant") -> bool:
         """We do not read namespaces' labels, so a selector of them is taken to match."""
@@ -95,7 +97,9 @@ def decode_occupant(encoded: Encoded) -> Occupant:
     meta, terms = pod.metadata, anti_affinity_in(decode_as(ANYTHING, pod.spec.affinity))
     ends_at = meta.deletion_timestamp.timestamp() if meta.deletion_timestamp else None
     requests, created = pod.spec.requests(), epoch(meta.creation_timestamp, 0.0)
-    is_requester = bool(meta.annotations.server_config) and PRELOADER not in meta.labels
+    is_watched = bool(
+        decode_preloader(pod) if PRELOADER in meta.labels else meta.annotations.server_config
+    )
     return Occupant(
-        meta.uid, meta.namespace, requests, meta.labels, terms, ends_at, created, is_requester
+        meta.uid, meta.namespace, requests, meta.labels, terms, ends_at, created, is_watched
     )

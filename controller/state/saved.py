@@ -157,7 +157,7 @@ def capture(cluster: Cluster, now: float) -> Saved:
         dict(formers),
         sorted(history.were_ready),
         dict(history.suspect_budgets),
-        dict(history.other_pods),
+        {node: others for node, others in history.other_pods.items() if others.pods},
         dict(history.budget_refusals),
         {node: dict(faults) for node, faults in history.node_faults.by_node.items()},
     )

@@ -14,7 +14,6 @@ from controller.engine.scheduling.scheduler import Work
 from controller.engine.writes import ListPods, Outcome, Priority, QueueName, Subject, Write
 from controller.model.occupants import NO_OTHER_PODS, Occupant, OtherPods
 from controller.model.quantity import GIB
-from controller.state.counting import put
 from controller.state.timers import Timers
 
 _MOST_LISTS_A_SECOND = 5
@@ -103,9 +102,10 @@ class NodePodLists:
         before = history.other_pods.get(node, NO_OTHER_PODS)
         if others.gpus and others.gpus_since <= before.gpus_since:
             others = structs.replace(others, not_theirs=before.not_theirs)
+        # An empty sum is kept too, so that no history that is restored later replaces it.
+        history.other_pods[node] = NO_OTHER_PODS if others == NO_OTHER_PODS else others
         if before == others:
             return
-        put(history.other_pods, node, None if others == NO_OTHER_PODS else others)
         if (before.gpus, before.memory // _MEMORY_STEP) != (
             others.gpus,
             others.memory // _MEMORY_STEP,
@@ -133,8 +133,8 @@ class NodePodLists:
         self._context.scheduler.mark(Subject(QueueName.NODE_PODS, "", node), Priority.CONTROL)
 
     def _is_watched(self, pod: Occupant) -> bool:
-        """Whether our watch counts this Pod as a requester. A list may show it before the watch."""
-        return pod.is_requester and self._context.synced(pod.namespace)
+        """Whether our watch will report this Pod. A list may be ahead of the watch."""
+        return pod.is_watched and self._cluster.served_as(pod.namespace) in self._cluster.served
 
     def _our_pods(self, node: str) -> set[str]:
         """Returns the UIDs of the node's Pods that our caches watch."""
