@@ -13,10 +13,11 @@ from msgspec import structs
 
 from controller.allocation.fit import memory_of
 from controller.allocation.reasons import DeleteReason
+from controller.model.pods import Models
 from controller.model.quantity import GIB, format_memory
 from controller.model.requests import MEMORY
-from controller.state.node_state import GpuSettings, LauncherState, NodeState
-from controller.state.profiles import SizeSource
+from controller.state.node_state import GpuSettings, InstanceState, LauncherState, NodeState
+from controller.state.profiles import Size, SizeSource
 from controller.state.roles import Role
 
 # Measured on an H100: what a sleeper keeps of its GPU, and what an awake instance takes beyond the
@@ -176,6 +177,26 @@ def trim(
             kept.append(victim)
             del victims[victim]
     return victims
+
+
+def may_crowd_a_gpu(state: NodeState) -> list[LauncherState]:
+    """Returns the idle launchers with unknown sleepers, if one more sleeper would crowd a GPU.
+
+    They may be on that GPU, where the next start would then fail.
+    """
+    launchers = staying(state)
+    unknown = [x for x in launchers if x.may_go and not x.is_known and x.pod.models is Models.SOME]
+    if not unknown:
+        return []
+    known = [each for each in launchers if each.is_known]
+    everywhere = InstanceState("", tuple(sleepers_by_gpu(known)), Size(0, SizeSource.UNKNOWN), ())
+
+    def crowds(launcher: LauncherState) -> bool:
+        supposed = [*known, structs.replace(launcher, instances=(everywhere,))]
+        shares = (_shares_of_gpu(state, gpu, supposed) for gpu in crowded_gpus(state, supposed))
+        return any(each.get(launcher.pod.namespace, 0) > 1 for each in shares)
+
+    return list(filter(crowds, unknown))
 
 
 def is_within_even_share(

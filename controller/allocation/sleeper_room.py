@@ -110,6 +110,7 @@ class SleeperRoom:
         measurable = capacity.measurable(state)
         self.to_measure.update((x.pod.key.config_ref, x.instances[0].digest) for x in measurable)
         trims, wake_at = self._useless(state, preloading, now)
+        trims |= {each.pod: DeleteReason.GPU_FULL for each in capacity.may_crowd_a_gpu(state)}
         counted = capacity.without_early_guesses(_without(state, trims))
         if capacity.is_over_a_limit(counted):
             scores = self.index.rank(counted, now).scores

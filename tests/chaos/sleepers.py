@@ -215,7 +215,7 @@ def _reason(pod, views, contents, bindings):
             return "trimmed for memory" if "memory" in limits[0] else "trimmed for its GPU"
         if launchers[seen] and all(each.state == "stopped" for each in launchers[seen]):
             return "its instance died"
-        unknown = {seen: _supposed_instances(pod, contents, bindings)}
+        unknown = {seen: _supposed_instances(pod, contents, bindings, launchers)}
         if unknown[seen] and _limits_passed_by(seen, launchers | unknown):
             return "trimmed for its GPU"
         remaining = [each for each in pods if not each.config or each.bound or each in launchers]
@@ -237,13 +237,16 @@ def _instances(pod, contents):
     return held
 
 
-def _supposed_instances(pod, contents, bindings):
+def _supposed_instances(pod, contents, bindings, launchers):
     """Returns what the controller must suppose in a launcher if it missed a sleeper's bind.
 
-    It cannot match the signature then, writes no inventory, and counts every instance that it saw.
+    It cannot match the signature then, and writes no inventory. It counts every instance that it
+    saw, and the unknown sleeper may be on any GPU.
     """
-    was_missed = any(f'"{x.id}"' not in pod.inventory for x in contents.get(pod.signature, ()))
-    return list(bindings) if was_missed else []
+    if all(f'"{each.id}"' in pod.inventory for each in contents.get(pod.signature, ())):
+        return []
+    gpus = {gpu for instances in launchers.values() for each in instances for gpu in each.gpus}
+    return [*bindings, Held("", frozenset(gpus).difference(*(each.gpus for each in bindings)))]
 
 
 def _live(pods):

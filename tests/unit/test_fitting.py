@@ -3,6 +3,7 @@
 import pytest
 
 from controller.allocation.capacity import sleepers_per_gpu
+from controller.allocation.preloading.pods import manifests_of
 from controller.engine.changes import Listed
 from controller.engine.writes import Failure, FailureKind, ListPods, ReadMemory
 from controller.model.annotations import Amount
@@ -10,6 +11,7 @@ from controller.model.occupants import decode_occupant
 from controller.model.quantity import GIB
 from controller.planning.actions import Create, Delete
 from controller.sandbox import objects
+from controller.state import saved
 from controller.state.node_state import GpuSettings
 from controller.state.profiles import SizeSource
 from controller.state.refusals import QuotaLack
@@ -298,6 +300,32 @@ def test_a_deleted_models_sleepers_count_at_their_size_and_go_after_ten_minutes(
     assert (fleet.asleep(), fleet.reasons_of_deletes()) == ([], ["MODEL_DELETED"])
 
 
+def with_an_unseen_sleeper(fleet):
+    """A model starts and ends while no controller runs, so nobody knows its sleeper's GPU."""
+    fleet.set_model("unseen", options("unseen", 0.92))
+    fleet.after(100)
+    fleet.crash()
+    fleet.serve("unseen")
+    fleet.crash()
+    return fleet.start()
+
+
+def test_a_sleeper_on_an_unknown_gpu_goes_only_once_a_gpu_is_full_so_that_each_start_fits():
+    fleet = with_an_unseen_sleeper(roomy(Fleet(1, 1)))
+    served(fleet, "a", 0.92)
+    assert (fleet.asleep(), fleet.deleted) == (["a", "unseen"], [])
+    visits = served(fleet, "bc", 0.92)
+    assert not any(each.failed for each in visits)
+    assert (len(fleet.asleep()), "unseen" in fleet.asleep()) == (2, False)
+
+
+def test_another_namespace_that_fills_a_gpu_costs_no_unknown_sleeper_within_the_even_share():
+    fleet = roomy(Fleet(1, 1))
+    fleet.tenant("other", launchers=4)
+    served(with_an_unseen_sleeper(fleet), "ab", 0.92, namespace="other")
+    assert fleet.asleep() == ["unseen"]
+
+
 # Other workloads
 
 
@@ -315,17 +343,34 @@ def test_a_spare_moves_when_another_teams_pod_takes_its_nodes_gpus(order):
 
 
 @pytest.mark.parametrize(("namespace", "of_others"), [("ns", 0), ("unserved", 1)])
-def test_a_requester_that_a_list_shows_before_the_watch_is_no_other_workload(namespace, of_others):
-    fleet = Fleet(1, 2, "random")
+@pytest.mark.parametrize("kind", ["requester", "preloader"])
+def test_a_pod_that_a_list_shows_before_the_watch_is_no_other_workload(kind, namespace, of_others):
+    fleet = Fleet(1, 1, "random")
     fleet.cluster.served = ("ns",)
     fleet.engine.apply(Listed({"ns": (0, 0)}), fleet.now)
-    fleet.set_model("a", preload=1)
+    model = fleet.set_model("a", preload=1)
     fleet.after(600)
     pod = objects.gpu_requester("r", "a")
-    pod["metadata"]["uid"] = "r"
+    if kind == "preloader":
+        pod = manifests_of(fleet.cluster, model, fleet.jobs[0]).pod
+    pod["metadata"]["uid"] = "unseen"
     fleet.other_pods["n0"] = [decode_occupant(builders.encoded(pod, namespace))]
+    fleet.engine.apply(Listed({}), fleet.now)  # The watch is being listed again.
     fleet.after(60)
     assert fleet.cluster.gpus.of("n0").of_others == of_others
+
+
+def test_a_history_that_is_restored_late_does_not_bring_back_a_workload_that_has_gone():
+    fleet = Fleet(1, 2, "random")
+    fleet.set_model("a", preload=1)
+    fleet.after(600)
+    pod = fleet.add_other_pod("n0", gpus=2)
+    fleet.after(60)
+    stale = fleet.history()
+    fleet.remove_other_pod(pod)
+    fleet.restart(with_history=False)
+    saved.restore(fleet.cluster, stale, "late", fleet.now)
+    assert (stale.other_pods_v1["n0"].gpus, fleet.cluster.gpus.of("n0").of_others) == (2, 0)
 
 
 def test_with_a_device_plugin_the_gpus_that_others_left_free_make_a_spare():

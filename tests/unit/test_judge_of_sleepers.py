@@ -36,7 +36,9 @@ def requester(name):
 
 
 def sleepers(gpus, node=ROOMY):
-    return [launcher(f"s{number}", gpu, node) for number, gpu in enumerate(gpus)]
+    return [
+        launcher(f"s{number}", gpu, node, inventory=f'"{gpu}"') for number, gpu in enumerate(gpus)
+    ]
 
 
 def found(*pods, cut_short=(), **held):
@@ -154,6 +156,11 @@ POOLS = {
     "its bind was missed, and its earlier instance would crowd a GPU": (
         [*sleepers("gg"), launcher("a", bound=True, instance=Instance("g", "solo", {"g"}))],
         [(50, launcher("a", "h")), (100, "a")],
+        [FOR_GPU],
+    ),
+    "its bind was missed, and a GPU is full": (
+        [*sleepers("gg"), launcher("a", "h")],
+        [(100, "a")],
         [FOR_GPU],
     ),
     "the same, but its inventory names its sleeper": (
