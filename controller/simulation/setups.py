@@ -53,10 +53,12 @@ def with_memory_limit(scenario: Scenario) -> Scenario:
     """Raises each launcher's limit to fit its largest models, of which a port holds only one."""
 
     def edit(config: Json, models: list[ServerConfig]) -> None:
-        by_port: dict[int, int] = {}
+        by_port: dict[int | str, int] = {}
         for model in models:
             size = size_of(model, scenario.traits.get(model.ref, Traits()))
-            by_port[model.port] = max(by_port.get(model.port, 0), size)
+            # Under a pool, each model gets a port of its own.
+            port = model.digest if config["spec"].get("inferencePorts") else model.port
+            by_port[port] = max(by_port.get(port, 0), size)
         most = max(config["spec"].get("maxInstances") or 1, 1)
         needed = sum(sorted(by_port.values())[-most:]) * _LIMIT_MARGIN
         containers = config["spec"]["podTemplate"]["spec"]["containers"]

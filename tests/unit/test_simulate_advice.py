@@ -17,11 +17,13 @@ from controller.runtime.leader.history_store import LABELS
 from controller.sandbox import objects
 from controller.simulation import runner, sizing
 from controller.simulation.run import Simulation
+from controller.simulation.setups import with_memory_limit
 from controller.state import saved
 from controller.state.model_facts import ModelFacts
 from controller.state.saved_models import _Preloading
 from controller.state.usage import Usage
 from tests.support import scenarios
+from tests.support.scenarios import scenario
 from tests.unit import builders
 
 GIB = 2**30
@@ -285,3 +287,14 @@ def test_a_rollout_gives_an_image_to_a_template_that_has_none(run):
     result = run([item, *TWO[1:], node()], IN_TURN, "--rollout-at=10m", "-o", "json")
     assert result.exit_code == 0
     assert json.loads(result.stdout)["afterRollout"]["editedAfterSeconds"] >= 600
+
+
+@pytest.mark.parametrize(("pool", "limit"), [(None, "18Gi"), ([8100, 8101, 8102], "53Gi")])
+def test_under_a_port_pool_the_limit_fits_models_that_name_one_port(pool, limit):
+    given = scenario(1, 1, 3, instances=3)
+    given.configs[0]["spec"]["inferencePorts"] = pool
+    for each in given.models:
+        each["spec"]["modelServerConfig"]["port"] = 8005
+    (edited,) = with_memory_limit(given).configs
+    server = edited["spec"]["podTemplate"]["spec"]["containers"][0]
+    assert server["resources"]["limits"]["memory"] == limit

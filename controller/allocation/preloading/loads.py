@@ -72,9 +72,9 @@ class Candidate(NamedTuple):
     pool: PoolDemand
     ranking: Callable[[], Ranking]
     """Ranks the node's sleepers. It is called only where the cheaper checks have passed."""
-    suspect_gpus: Collection[str] = ()
-    may_trim: bool = False
-    is_canary: bool = False
+    suspect_gpus: Collection[str]
+    may_trim: bool
+    is_canary: bool
 
 
 class GpuChoice(NamedTuple):
