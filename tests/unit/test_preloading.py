@@ -39,6 +39,17 @@ def test_one_annotation_makes_the_first_start_of_every_model_hot(order):
         fleet.after(120)  # The load that replaces its spare may hold another spare's GPU.
 
 
+def test_two_spares_do_not_share_a_nodes_only_gpu_while_another_node_has_room():
+    fleet = Fleet(1, 8, "random", notes=AUTO)
+    fleet.set_node("small", gpus=1, resources={"memory": "1Ti"})
+    for model in "ab":
+        fleet.set_model(model)
+        fleet.after(600)
+    visits = [fleet.arrive(model) for model in "ab"]
+    fleet.after(200)
+    assert [each.path for each in visits] == ["hot", "hot"]
+
+
 def test_nothing_is_preloaded_and_the_pool_does_not_grow_unless_someone_asks():
     fleet = Fleet()
     fleet.set_model("a")

@@ -56,14 +56,17 @@ def place(desired: DesiredSpares, on: Candidate, now: float) -> Load | Blocked:
         return found
     launchers, needed = found
     is_suspect = any(gpu in choice.may_get or not is_dra for gpu in on.suspect_gpus)
+    is_contended = False
     if is_dra:
         fit = (not launchers, *_neighbours(state, on.ranking(), choice.may_get))
     else:
         # Prefer nodes where few GPUs lack the model, as those need the fewest rounds of loads.
         scores = on.ranking().scores.values()
         fit = (state.gpus.count - len(choice.skip), -choice.asked, sum(x.value for x in scores))
+        # But where only one model can serve at a time, another's start would take this spare.
+        is_contended = state.gpus.count == desired.profile.gpus and bool(scores)
     expected = choice.sets[0] if is_dra else ()
-    cost = (*lost, is_suspect, *fit)
+    cost = (*lost, is_suspect, is_contended, *fit)
     instances = len(choice.sets)
     return Load(
         desired,
