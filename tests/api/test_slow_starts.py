@@ -82,6 +82,7 @@ async def test_each_miss_has_an_event_that_explain_shows_and_the_log_is_a_trace(
         start = (await report(world, "explain", "pod/edited"))["start"]
         found = await report(world, "explain", "isc/code")
     assert (start["path"], start["cause"]) == ("warm", "edited")
+    assert [(x["requester"], x["path"]) for x in found["starts"]] == [("edited", "warm")]
     assert {each["requester"] for each in found["misses"]} == {"rival", "edited"}
     assert "chat, code share port 8100" in json.dumps(found["warnings"])
     assert await replica.metric("fma_populator_model_starts_total", model="chat", path="hot") == 1

@@ -36,6 +36,7 @@ _LINKS = {
     "node": "Node",
     "launcher": "Launcher",
 }
+_PATHS = {"hot": "hot (no miss was recorded)", None: "unknown"}
 
 
 @with_flags(INSPECTING)
@@ -72,6 +73,13 @@ def _print_model(report: Json) -> None:
         print_line(text.format_map(window))
     elif not (report["spares"] or report["errors"]):
         print_line(f"It is not preloaded. The annotation {names.PRELOAD} asks for that.")
+    if report["starts"]:
+        print_line()
+        rows = [
+            (x["requester"], format_duration(x["seconds"]), _PATHS.get(x["path"], x["path"]))
+            for x in report["starts"]
+        ]
+        print_table(("REQUESTER", "READY AFTER", "START"), rows)
     for header, field, columns in (
         (("WAITING", "WHY", "WHAT TO DO"), "waiting", ("requester", "message", "advice")),
         (("RECENT MISS", "AT", "WHY"), "misses", ("requester", "time", "message")),

@@ -30,6 +30,8 @@ _MOST_MISSES = 10
 _BY_SIZE = (Limit.NODE_MEMORY, Limit.AUTO_SHARE, Limit.IDLE_BUDGET)
 # For the metrics API to sample a new sleeper, and for the leader to save its size.
 _MEASUREMENT_SECONDS = 90.0
+# The default --event-ttl of the API server.
+_EVENT_SECONDS = 3600.0
 
 
 def models_report(inspector: Inspector) -> Json:
@@ -62,6 +64,8 @@ async def model_report(inspector: Inspector, name: str, warnings: list[str]) -> 
     """Call the inspector's `decide` first."""
     cluster, now, model = inspector.cluster, inspector.clock.now(), _find(inspector, name)
     misses = await read_misses(inspector.client, model.namespace, model=name)
+    surveyed = survey_models(cluster)[0][model.ref]
+    starts = _starts(inspector, surveyed, None if isinstance(misses, str) else misses)
     if isinstance(misses, str):
         warnings, misses = [*warnings, f"its misses are not shown: {misses}"], []
     spares = next(iter(spares_rows(inspector, [model.ref])), None)
@@ -71,7 +75,7 @@ async def model_report(inspector: Inspector, name: str, warnings: list[str]) -> 
         findings += fit_findings(cluster, model.config_ref, peers)
     else:
         warnings = [*warnings, config_missing(model.config)]
-    return _model(inspector, model.ref, survey_models(cluster)[0][model.ref], spares) | {
+    return _model(inspector, model.ref, surveyed, spares) | {
         "startsPerHour": round(cluster.profiles.starts_an_hour(model.ref, now), 2),
         "nextWindow": _next_window(model, now),
         "waiting": [
@@ -79,6 +83,7 @@ async def model_report(inspector: Inspector, name: str, warnings: list[str]) -> 
             for each in waiting_rows(inspector, now)
             if (each["namespace"], each["serverConfig"]) == model.ref
         ],
+        "starts": starts,
         "misses": misses[:_MOST_MISSES],
         "errors": [each.text for each in model_errors(cluster, model, now)],
         "warnings": [*filter(None, warnings), *(each.text for each in findings)],
@@ -136,6 +141,29 @@ def _find(inspector: Inspector, name: str) -> ServerConfig:
         where = ", ".join(inspector.namespaces) or "any namespace"
         raise BadInput(f"there is no InferenceServerConfig named {show(name)} in {where}{hint}")
     return found[0]
+
+
+def _starts(inspector: Inspector, model: Model, misses: list[Json] | None) -> list[Json]:
+    """Returns how each requester that is served was started. `misses` is None if unreadable."""
+    rows, now = [], inspector.clock.now()
+    for launcher in model.serving:
+        for each in inspector.cluster.occupancy.requesters_on(launcher.node):
+            if each.uid == launcher.requester_uid and each.ready_since is not None:
+                seconds = max(int(each.ready_since - each.scheduled_at), 0)
+                path = start_path(each.name, each.scheduled_at, misses, now)
+                rows.append({"requester": each.name, "seconds": seconds, "path": path})
+    return rows
+
+
+def start_path(name: str, scheduled_at: float, misses: list[Json] | None, now: float) -> str | None:
+    """Returns "hot", "warm" or "cold", or None if the Events cannot tell.
+
+    Only a start that was not hot has an Event. An earlier Pod of the same name may have one too.
+    """
+    for miss in misses or ():
+        if miss["requester"] == name and miss["time"] >= format_time(scheduled_at):
+            return miss["path"] or None
+    return "hot" if misses is not None and now < scheduled_at + _EVENT_SECONDS else None
 
 
 def _next_window(model: ServerConfig, now: float) -> Json | None:
