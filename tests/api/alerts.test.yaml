@@ -138,3 +138,16 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, lcfg_name: c}
             exp_annotations: {summary: 2 declared spares of c are missing. Run launcher-populator status.}
+
+  - interval: 1m
+    input_series:
+      - {series: 'fma_populator_halts{job="launcher-populator", instance="a", stage="index"}', values: 1x10}
+      - {series: 'fma_populator_halts{job="launcher-populator", instance="a", stage="preload"}', values: 1x2 0x8}
+      - {series: 'fma_populator_halts{job="launcher-populator", instance="b", stage="index"}', values: 0x10}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: LauncherPopulatorInternalError, exp_alerts: []}
+      - eval_time: 6m
+        alertname: LauncherPopulatorInternalError
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, stage: index}
+            exp_annotations: {summary: An internal error has halted work in the stage index. The log of a has its trace.}

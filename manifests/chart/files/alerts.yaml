@@ -101,6 +101,14 @@ groups:
         annotations:
           summary: "FMA's binder uses none of our {{ $labels.lcfg_name }} launchers, as it computes another hash. Check FMA's version."
 
+      - alert: LauncherPopulatorInternalError
+        # Most halts end when a retry succeeds, and there is one every 10 s.
+        expr: max by (instance, stage) (fma_populator_halts{job="launcher-populator"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "An internal error has halted work in the stage {{ $labels.stage }}. The log of {{ $labels.instance }} has its trace."
+
       - alert: LauncherSparesMissing
         # A busy fleet lacks spares for good reason, so this pages nobody.
         expr: max by (namespace, lcfg_name) (fma_populator_spares_missing{job="launcher-populator", kind="declared"}) > 0
