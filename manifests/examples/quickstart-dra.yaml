@@ -45,7 +45,7 @@ spec:
           resources:
             requests: {cpu: "1", memory: 4Gi}
             limits:
-              # A sleeper takes up to twice its weights, plus 4Gi. A 7B model took 31Gi.
+              # A sleeper takes up to twice its weights, plus 3 GiB. A 7B model took 31 GiB.
               memory: 36Gi
 ---
 apiVersion: fma.llm-d.ai/v1alpha1

@@ -1,4 +1,6 @@
 # Six models for `launcher-populator simulate`, with the trace beside this file.
+# `sleep-memory` is the host memory of one sleeper: up to twice its weights, plus 3 GiB. So 16Gi is
+# for a model of about 3B parameters. Without it, `simulate` assumes 31 GiB, as for a 7B model.
 apiVersion: fma.llm-d.ai/v1alpha1
 kind: LauncherConfig
 metadata:
