@@ -25,12 +25,17 @@ from controller.sandbox.binaries import SandboxError, control_plane_folder
 from controller.sandbox.binder import Binder
 from controller.sandbox.control_plane import ControlPlane, control_plane
 from controller.sandbox.kubelet import Kubelet
+from controller.sandbox.metrics_api import MetricsApi
 from controller.sandbox.processes import Process, free_port
 from controller.sandbox.real_binder import RealBinder
+from controller.sandbox.vllm import QWEN_7B
 
 _STEP_SECONDS = 60
 _START_SECONDS = 1.5
 _READING_SECONDS = 1.5
+# For the quickstart, which a user can apply to the sandbox that --keep leaves running.
+_CONTROLLERS = ("deployment-controller", "replicaset-controller")
+_SIZES = {"chat": QWEN_7B, "code": QWEN_7B}
 
 
 @click.command()
@@ -68,20 +73,17 @@ async def _run(keep: bool, program: Path | None) -> bool:
             asyncio.get_running_loop().add_signal_handler(number, scope.cancel)
         print("Starting etcd, the API server, the scheduler and the controller manager", flush=True)
         async with AsyncExitStack() as stack:
-            plane = await stack.enter_async_context(control_plane())
+            plane = await stack.enter_async_context(control_plane(controllers=_CONTROLLERS))
             admin = await stack.enter_async_context(connect(plane.api.kubeconfig(), NAMESPACE))
             tasks = await stack.enter_async_context(anyio.create_task_group())
             stack.callback(tasks.cancel_scope.cancel)
-            port, kubelet = (
-                free_port(),
-                Kubelet(admin.within(""), _START_SECONDS, requester_seconds=0),
-            )
+            kubelet = Kubelet(admin.within(""), requester_seconds=0)
+            port, hardware = free_port(), kubelet.hardware
+            hardware.sizes |= _SIZES
             binder = (
-                RealBinder(admin, program, plane.api.kubeconfig("binder"))
+                RealBinder(admin, program, plane.api.kubeconfig("binder"), hardware=hardware)
                 if program
-                else Binder(
-                    admin, launcher_for, creates=False, serves_http=True, hardware=kubelet.hardware
-                )
+                else Binder(admin, launcher_for, creates=False, serves_http=True, hardware=hardware)
             )
             story = Story(admin, binder.starts)
             await admin.install_crds(read_manifests(our_crds()))
@@ -94,9 +96,13 @@ async def _run(keep: bool, program: Path | None) -> bool:
             tasks.start_soon(inspector.caches.run)
             tasks.start_soon(kubelet.run)
             tasks.start_soon(binder.run)
-            await _tell(story, view, controller)
+            await _tell(story, view, controller, kubelet)
             finished = True
             if keep:
+                await story.free_the_gpus()
+                kubelet.start_seconds = 0
+                metrics = MetricsApi(hardware).serving(plane, admin.within("kube-system"))
+                await stack.enter_async_context(metrics)
                 _print_directions(plane, port, controller.log)
                 await anyio.sleep_forever()
     if finished:
@@ -122,7 +128,7 @@ def _start_controller(plane: ControlPlane, port: int) -> Process:
     )
 
 
-async def _tell(story: Story, view: View, controller: Process) -> None:
+async def _tell(story: Story, view: View, controller: Process, kubelet: Kubelet) -> None:
     watched = view.console.is_terminal
     # Drawn from the event loop, as the fleet must not be read from another thread.
     with Live(view, console=view.console, auto_refresh=False) if watched else nullcontext() as live:
@@ -131,6 +137,8 @@ async def _tell(story: Story, view: View, controller: Process) -> None:
                 drawing.start_soon(_redraw, live)
             for number, step in enumerate(story.steps, start=1):
                 view.say(f"{number}. {step.title}", "bold")
+                # Launchers boot slowly for a viewer, and for the last step's check of cold starts.
+                kubelet.start_seconds = _START_SECONDS if watched or step is story.steps[-1] else 0
                 with anyio.move_on_after(_STEP_SECONDS) as waiting:
                     await step.act()
                     while not await story.has_happened(step) and controller.exit_code is None:

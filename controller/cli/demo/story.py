@@ -16,17 +16,18 @@ from controller.sandbox.launchers import Start
 from controller.sandbox.objects import annotation, is_live, is_ready, label, name_of
 
 NAMESPACE = "models"
-CONFIG = "vllm"
-FLEET = {
-    "h100-1": {"nvidia.com/gpu": 8},
-    "h100-2": {"nvidia.com/gpu": 8},
+# No name here is also in manifests/examples, so that those can be applied to the sandbox.
+CONFIG = "demo"
+FLEET: dict[str, Mapping[str, object]] = {
+    "h100-1": {"nvidia.com/gpu": 8, "memory": "1536Gi"},
+    "h100-2": {"nvidia.com/gpu": 8, "memory": "1536Gi"},
     "l4-1": {"nvidia.com/gpu": 1},
     "amd-1": {"amd.com/gpu": 2},
     "aliyun-1": {"aliyun.com/gpu-count": 2, "aliyun.com/gpu-mem": 32},
     "cpu-1": {},
 }
 _GPUS = "accelerator.fma.llm-d.ai/gpu"
-_REQUESTERS = [f"chat-{number}" for number in range(1, 6)]
+_REQUESTERS = [f"summary-{number}" for number in range(1, 6)]
 _NEW_IMAGE = "example.test/launcher:2"
 
 
@@ -42,7 +43,7 @@ class Step:
     """What else must be true, given the launchers."""
 
 
-def labels_of(resources: Mapping[str, int]) -> dict[str, str]:
+def labels_of(resources: Mapping[str, object]) -> dict[str, str]:
     return {"nvidia.com/gpu.present": "true"} if "nvidia.com/gpu" in resources else {}
 
 
@@ -149,8 +150,13 @@ class Story:
         await self._admin.apply(objects.config(CONFIG, annotations=notes, max_instances=1))
         for item in steering_policy():
             await self._admin.apply(item)
-        await self._admin.apply(_model("chat"))
-        await self._admin.apply(_model("code"))
+        await self._admin.apply(_model("summary"))
+        await self._admin.apply(_model("search"))
+
+    async def free_the_gpus(self) -> None:
+        """Ends the requesters. While they run, a spare is missing, and `status --wait` fails."""
+        for start in self._starts:
+            await self._admin.delete("Pod", start.requester)
 
     async def has_happened(self, step: Step) -> bool:
         """Judged from the API server's own list of Pods."""
@@ -182,7 +188,7 @@ class Story:
 
     async def _request(self) -> None:
         for name in _REQUESTERS:
-            await self._admin.create(objects.requester(name, "h100-1", "chat"))
+            await self._admin.create(objects.requester(name, "h100-1", "summary"))
 
     async def _kill(self) -> None:
         self._must_stay = await self._names_on("h100-1")
@@ -199,20 +205,20 @@ class Story:
             await self._admin.delete("Pod", name)
 
     async def _leave_and_return(self) -> None:
-        await self._admin.create(objects.requester("code-1", "l4-1", "code"))
-        while not self._start_of("code-1"):
+        await self._admin.create(objects.requester("search-1", "l4-1", "search"))
+        while not self._start_of("search-1"):
             await anyio.sleep(0.1)
-        await self._admin.delete("Pod", "code-1")
-        while not await self._admin.items("Pod", objects.ASLEEP + "code"):
+        await self._admin.delete("Pod", "search-1")
+        while not await self._admin.items("Pod", objects.ASLEEP + "search"):
             await anyio.sleep(0.1)
-        await self._admin.create(objects.gpu_requester("code-2", "code"))
+        await self._admin.create(objects.gpu_requester("search-2", "search"))
 
     def _returned_hot(self, _: list[Json]) -> bool:
-        start = self._start_of("code-2")
+        start = self._start_of("search-2")
         return start is not None and (start.node, start.path) == ("l4-1", "hot")
 
     async def _preload(self) -> None:
-        await self._admin.delete("Pod", "code-2")
+        await self._admin.delete("Pod", "search-2")
         notes = {"preload": "1", "preload-nodes": f"{objects.HOSTNAME}=l4-1"}
         await self._admin.apply(_model("vision", notes))
         await self._request_when_asleep("vision-1", objects.IMAGE)
@@ -261,7 +267,7 @@ class Story:
         await promote(inspector.client, prepare(inspector, Ref(NAMESPACE, CONFIG)))
         hot_node = await self._request_when_asleep("vision-2", _NEW_IMAGE)
         for node in _pool(1, 1).keys() - {hot_node}:
-            await self._admin.create(objects.requester(f"chat-{node}", node, "chat"))
+            await self._admin.create(objects.requester(f"summary-{node}", node, "summary"))
 
     def _served_by_staged(self, launchers: list[Json]) -> bool:
         starts = [each for each in self._starts if each.launcher in self._staged]
