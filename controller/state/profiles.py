@@ -53,7 +53,7 @@ class Size(Struct, frozen=True, gc=False):
 class ModelProfile(NamedTuple):
     gpus: int
     size: Size
-    load_seconds: float
+    was_preloaded: bool
 
 
 class Profiles:
@@ -75,8 +75,7 @@ class Profiles:
     def of(self, model: ServerConfig) -> ModelProfile:
         facts = self._history.facts.get((model.config_ref, model.digest), NO_FACTS)
         size = self.size(model.config_ref, model.digest)
-        seconds = facts.load_seconds or DEFAULT_LOAD_SECONDS
-        return ModelProfile(facts.gpus or model.gpus, size, seconds)
+        return ModelProfile(facts.gpus or model.gpus, size, was_preloaded=facts.load_seconds > 0)
 
     def size(self, config: Ref, digest: str) -> Size:
         """Returns the size of an instance from the best source that we have."""

@@ -50,6 +50,17 @@ def test_two_spares_do_not_share_a_nodes_only_gpu_while_another_node_has_room():
     assert [each.path for each in visits] == ["hot", "hot"]
 
 
+@pytest.mark.parametrize("has_metrics", [False, True])
+def test_a_trial_load_whose_log_has_no_size_is_not_repeated_on_other_nodes(has_metrics):
+    fleet = Fleet(4, 8, "random", memory="512Gi", notes=AUTO)
+    if not has_metrics:
+        fleet.lose_metrics_api()
+    fleet.set_truth("a", gibibytes=2)  # The modelled log has no figure for so small a model.
+    fleet.set_model("a")
+    fleet.after(1800)
+    assert [len(job.launchers) for job in fleet.jobs] == ([1, 7] if has_metrics else [1])
+
+
 def test_nothing_is_preloaded_and_the_pool_does_not_grow_unless_someone_asks():
     fleet = Fleet()
     fleet.set_model("a")

@@ -162,9 +162,10 @@ def _all_free_gpus(desired: DesiredSpares, on: Candidate) -> list[GpuChoice] | B
         )
     lacking = min((gpus.free - covered) // size, MOST_LOADS)
     every = GpuChoice(gpus.free, ((),) * lacking, may_get, skip)
-    # If the guessed size does not fit, a single load reveals the real size.
-    is_worth_a_trial = desired.profile.size.is_guess and not instances and lacking > 1
-    return [every, one] if is_worth_a_trial else [every]
+    # If the guessed size does not fit, a single load reveals the real size. If the first did not,
+    # one on another node would not either.
+    is_worth_a_trial = desired.profile.size.is_guess and not desired.profile.was_preloaded
+    return [every, one] if is_worth_a_trial and not instances and lacking > 1 else [every]
 
 
 def _empty_launchers(
