@@ -136,9 +136,10 @@ def pool_size(pods, key, contents):
     unseen_loads = max(GPUS - len(live) - sum(bool(pod.hidden) for pod in launchers), 0)
 
     bound = sum(pod.bound for pod in launchers)
+    serving = max(bound, sum(pod.model == key[1] for pod in live))
 
     def size(in_use, taken):
-        return max(POLICY_COUNT, in_use + min(_EMPTY_LAUNCHERS, max(GPUS - taken, 0) + bound))
+        return max(POLICY_COUNT, in_use + min(_EMPTY_LAUNCHERS, max(GPUS - taken, 0) + serving))
 
     return size(in_use, taken), size(in_use + waiting + unseen_loads, len(live))
 

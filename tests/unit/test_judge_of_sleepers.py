@@ -32,7 +32,7 @@ def preloader(**state):
 
 
 def requester(name):
-    return launcher(name, config="", hash="", model="solo", gpus=frozenset("g"))
+    return launcher(name, config="", hash="", model="shared", gpus=frozenset("g"))
 
 
 def sleepers(gpus, node=ROOMY):

@@ -19,6 +19,7 @@ from controller.model.quantity import UNIT
 from controller.model.quotas import decode_quota
 from controller.model.requesters import InactiveRequester, Requester
 from controller.sandbox import objects
+from controller.simulation.store import gpu_requests
 from tests.unit import builders
 from tests.unit.builders import encoded
 from tests.unit.fleets import BOTH, Fleet, options
@@ -285,6 +286,16 @@ def test_a_requester_that_waited_for_a_gpu_of_a_full_node_evicts_no_sleeper(orde
     fleet.leave(first)
     fleet.after(600)
     assert (second.path, fleet.asleep()) == ("warm", ["a"])
+
+
+def test_a_requester_that_takes_the_last_gpu_costs_no_empty_launcher_before_its_bind():
+    fleet = Fleet(1, 1, "random")
+    fleet.set_model("a", preload=1)
+    fleet.after(600)
+    requester = Requester("ns", "n0", "r", "r", "a", fleet.now, requests=gpu_requests(1))
+    fleet.engine.apply(Changed(None, requester), fleet.now)
+    fleet.settle()
+    assert (len(fleet.launchers), fleet.deleted) == (1 + 1, [])
 
 
 def test_there_are_no_more_empty_launchers_than_gpus():

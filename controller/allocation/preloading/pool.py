@@ -121,8 +121,8 @@ class Pools:
         key, own = pool.key, launchers_of(state, pool)
         empties = [each for each in own if each.is_unused]
         # A pending requester takes a GPU the moment it is released, before a launcher could boot.
-        bound = 0 if pool.staged else sum(x.role is Role.BOUND for x in state.of_key(key))
-        wanted = max(min(EMPTY_LAUNCHERS, state.gpus.free + bound), self.reserved.get(pool, 0))
+        gpus = state.gpus.free + (0 if pool.staged else self._requesters(state, key))
+        wanted = max(min(EMPTY_LAUNCHERS, gpus), self.reserved.get(pool, 0))
         more, limit = room_for_launchers(state, key.namespace, revision.dry_run.requests)
         more -= promised.total() if earlier else 0
         config = self._cluster.templates.next_of(key.config_ref) if pool.staged else key.config_ref
@@ -141,6 +141,11 @@ class Pools:
         wanted = min(wanted, most_empty)
         promised[key.namespace] += max(wanted - sum(each.pod.ready for each in empties), 0)
         return PoolDemand(min(occupied + wanted, most), most_empty, limit)
+
+    def _requesters(self, state: NodeState, key: Key) -> int:
+        """Counts the key's requesters, from their scheduling until their launchers are unbound."""
+        bound = sum(each.role is Role.BOUND for each in state.of_key(key))
+        return max(bound, self._cluster.occupancy.demand(key).requesters)
 
     def _in_use(self, state: NodeState, key: Key) -> int:
         """Counts the bound launchers, and the waiting requesters that will take an empty one."""
