@@ -9,6 +9,7 @@ from controller.allocation.reasons import ReasonCode
 from controller.model import names
 from controller.model.duration import format_time
 from controller.model.pods import Launcher, Models
+from controller.model.population_policies import any_applies
 from controller.state.graces import Grace, GraceKind
 from controller.state.revisions import DryRunResult
 
@@ -165,7 +166,7 @@ def _protects(view: KeyView, grace: Grace, launcher: Launcher) -> bool:
     if grace.cause is GraceKind.DEMAND:
         return launcher.models is Models.SOME
     # Once a policy applies again, its count acts at once.
-    overruled = grace.cause is GraceKind.POLICY and view.state.desired
+    overruled = grace.cause is GraceKind.POLICY and any_applies(view.state.desired)
     return view.has_been_ready(launcher) and not overruled
 
 

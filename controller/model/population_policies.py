@@ -37,6 +37,8 @@ class DesiredCount(Struct, frozen=True):
     count: int
     spare: int = 0
     clamped: bool = False
+    lacks_resource: bool = False
+    """The count is 0 only because the node has none of the policy's `count-per` resource."""
 
     def wanted(self, demand: int) -> int:
         return max(self.count, demand + self.spare) if self.spare else self.count
@@ -74,6 +76,7 @@ class Rule(Struct, frozen=True):
                 min(count * units, self.node_limit),
                 self.spare,
                 clamped=count * units > self.node_limit,
+                lacks_resource=not units,
             )
             for config, count in self.counts.items()
         }
@@ -195,6 +198,11 @@ def _label_key(text: str) -> str:
 
 
 _LABEL_KEY = Syntax(_label_key, 'a label key such as "topology.kubernetes.io/zone"')
+
+
+def any_applies(desired: Iterable[DesiredCount]) -> bool:
+    """Whether a policy has set a count. A `count-per` that the node lacks may be a typo."""
+    return not all(each.lacks_resource for each in desired)
 
 
 def wanted_by(desired: Iterable[DesiredCount], demand: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from controller.model import names
 from controller.model.names import Key, Ref
-from controller.model.population_policies import Policy
+from controller.model.population_policies import Policy, any_applies
 from controller.state.graces import Grace, GraceKind, Graces
 from controller.state.node_types import NodeTypes
 from controller.state.occupancy import Occupancy
@@ -55,7 +55,7 @@ class PolicyGraces:
             dropped = rule and (key.config in suspect or key.config not in rule.counts)
             if became_suspect and dropped:
                 self._start(key, GraceKind.SUSPECT, count, ref, now)
-            elif not self._types.desired_of(key.node).get(key.config_ref):
+            elif not any_applies(self._types.desired_of(key.node).get(key.config_ref, ())):
                 self._start(key, GraceKind.POLICY, count, ref, now)
         for key, grace in earlier:
             # A count that is lowered for a config that the policy does serve acts at once.

@@ -10,6 +10,7 @@ from controller.model.nodes import Node
 from controller.state.graces import GraceKind
 from controller.state.options import Options
 from tests.unit.builders import ACCELERATORS, NOW, config, launcher, node, policy
+from tests.unit.pool import Pool
 
 
 def apply(engine, old, new, now):
@@ -59,3 +60,16 @@ def test_a_policy_is_mended_though_most_of_its_graces_are_short_ones():
 
     assert key in apply(engine, None, config("e"), NOW + 1)
     assert graces_of(engine, key) == [(GraceKind.POLICY, "p")]
+
+
+@pytest.mark.parametrize("typo_comes_first", [True, False])
+def test_a_mistyped_count_per_does_not_end_the_grace_of_another_policy(typo_comes_first):
+    good, typo = policy("p", {"c": 2}), policy("q", {"c": 2}, annotations={"count-per": "a.b/gpus"})
+    pool = Pool(config(), good, node(), *[typo] * typo_comes_first).start()
+    pool.remove(good)
+    pool.put(typo)
+    pool.after(1)
+    assert len(pool.launchers) == 2
+    pool.put(policy("q", {"c": 0}))
+    pool.after(1)
+    assert not pool.launchers
