@@ -305,4 +305,5 @@ def _confirmed(
         or (each.id not in ran and now - each.last_used < _CONFIRMATION_SECONDS)
     )
     running = tuple(each for each in kept if states.get(each.id) == "running")
-    return kept, running, len(running) < len(states)
+    # The two are nearly always equal, and one tuple takes less memory.
+    return kept, kept if running == kept else running, len(running) < len(states)

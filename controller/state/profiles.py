@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from enum import StrEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -50,6 +51,10 @@ class Size(Struct, frozen=True, gc=False):
         return self.source in (SizeSource.LIMIT, SizeSource.UNKNOWN)
 
 
+# Every instance of a model has the same size, and a large fleet has tens of thousands.
+_shared_size = lru_cache(maxsize=4096)(Size)
+
+
 class ModelProfile(NamedTuple):
     gpus: int
     size: Size
@@ -81,7 +86,7 @@ class Profiles:
         """Returns the size of an instance from the best source that we have."""
         facts = self._history.facts.get((config, digest), NO_FACTS)
         if measured := facts.measured_mebibytes * MIB:
-            return Size(measured, SizeSource.MEASURED, measured)
+            return _shared_size(measured, SizeSource.MEASURED, measured)
         models = self._inventory.models_with(config, digest)
         least, most = facts.size_bounds(models[0].gpus if models else 1)
         sizes = (each.preload.sleep_memory or 0 for each in models)
@@ -90,13 +95,13 @@ class Profiles:
         limit = memory_limit(revision.template) if revision and revision.template else math.inf
         if declared and declared >= least:
             # No instance can pass its launcher's limit, so a typo cannot fill the node.
-            return Size(int(min(declared, limit)), SizeSource.DECLARED, least or declared)
+            return _shared_size(int(min(declared, limit)), SizeSource.DECLARED, least or declared)
         if most:
-            return Size(most, SizeSource.BOUNDED, least)
+            return _shared_size(most, SizeSource.BOUNDED, least)
         if limit < math.inf:
             guess = int(limit) // self._configs[config].max_instances
-            return Size(guess, SizeSource.LIMIT, awaits_metrics=not facts.is_unmeasurable)
-        return Size(0, SizeSource.UNKNOWN)
+            return _shared_size(guess, SizeSource.LIMIT, awaits_metrics=not facts.is_unmeasurable)
+        return _shared_size(0, SizeSource.UNKNOWN)
 
     def could_be(self, config: Ref, digest: str, memory: int) -> bool:
         """Whether a measurement is plausible: at least the weights that the log reported."""
