@@ -25,21 +25,31 @@ class _Server(Struct, omit_defaults=True):
 def model_spec(model: ServerConfig, pool: tuple[int, ...] = ()) -> ModelSpec | None:
     """Returns the model on its own port, or on the pool's first if the pool lacks that one.
 
-    Returns None if that leaves it no port, or it is too large to go into a preloader's job.
+    Returns None unless `has_spec`.
     """
-    port = pool[0] if pool and model.port not in pool else model.port
-    if not port or len(encoded := msgspec.json.encode(model.server)) > _MOST_BYTES:
+    if not has_spec(model, pool):
         return None
+    port, encoded = _port(model, pool), msgspec.json.encode(model.server)
     return _model_spec(model.name, model.digest, model.options_on(port), port, encoded)
 
 
-@lru_cache(maxsize=256)
-def _model_spec(
-    name: str, digest: str, options: str, port: int, encoded: bytes
-) -> ModelSpec | None:
+def has_spec(model: ServerConfig, pool: tuple[int, ...]) -> bool:
+    """Whether the model has a port, is well-formed, and fits into a preloader's job."""
+    if not _port(model, pool) or len(encoded := msgspec.json.encode(model.server)) > _MOST_BYTES:
+        return False
     try:
-        server = msgspec.json.decode(encoded, type=_Server)
+        msgspec.json.decode(encoded, type=_Server)
     except msgspec.ValidationError:
-        return None
+        return False
+    return True
+
+
+def _port(model: ServerConfig, pool: tuple[int, ...]) -> int:
+    return pool[0] if pool and model.port not in pool else model.port
+
+
+@lru_cache(maxsize=256)
+def _model_spec(name: str, digest: str, options: str, port: int, encoded: bytes) -> ModelSpec:
+    server = msgspec.json.decode(encoded, type=_Server)
     text = go_yaml.encode(msgspec.to_builtins(server))
     return ModelSpec(name, digest, text, options, port, server.env_vars)

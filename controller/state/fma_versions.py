@@ -10,13 +10,11 @@ from typing import NamedTuple
 from msgspec import structs
 
 from controller.launcher.hashing import Hashes, config_hash
-from controller.launcher.model_specs import model_spec
 from controller.launcher.versions import AUTO, V0_6, FmaVersion, version_named
 from controller.model import names
 from controller.model.fields import Json
 from controller.model.names import Key, Ref
 from controller.model.pods import Launcher
-from controller.model.preloads import ModelSpec
 from controller.model.server_configs import ServerConfig
 from controller.model.sharing import intern
 from controller.state.history import History, VersionChoice
@@ -126,17 +124,17 @@ class FmaVersions:
             if served in ("", config.namespace) and (choice or self._setting == AUTO):
                 since = choice.since if choice else 0.0
                 candidates.setdefault(config.namespace, []).extend(
-                    each
-                    for each in self.launchers_of(config)
-                    if each.live and each.created > since and self._is_known(each)
+                    each for each in self.launchers_of(config) if each.live and each.created > since
                 )
-        for launchers in filter(None, candidates.values()):
-            newest = max(launchers, key=lambda each: (not each.serving, each.created))
-            if self.is_other(newest):
+        # Checking a hash is slow, so it is done only where some launcher has another version.
+        for launchers in (each for each in candidates.values() if any(map(self.is_other, each))):
+            known = filter(self._is_known, launchers)
+            newest = max(known, key=lambda each: (not each.serving, each.created), default=None)
+            if newest and self.is_other(newest):
                 self.follow(newest, now)
 
-    def preload_spec(self, model: ServerConfig) -> ModelSpec | None:
-        """Returns the spec with which a preloader loads the model, or None if there is none.
+    def preload_ports(self, model: ServerConfig) -> tuple[int, ...]:
+        """Returns the pool from which a preloader takes the model's port. Empty for its own port.
 
         A binder before v0.8 ignores the port pool, and looks for the sleeper on the model's own
         port.
@@ -144,7 +142,7 @@ class FmaVersions:
         config = self._templates.configs.get(model.config_ref)
         pool, version = config.ports if config else (), self.of(model.namespace)
         uses_pool = self._history.uses_pool.get(model.config_ref, version.uses_port_pool)
-        return model_spec(model, pool if uses_pool or not model.port else ())
+        return pool if uses_pool or not model.port else ()
 
     def _hashes_of(self, launcher: Launcher) -> Hashes:
         """Returns the hashes of the launcher's template, or none if we never saw the template."""

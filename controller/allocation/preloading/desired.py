@@ -5,13 +5,13 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from controller.allocation.fit import closed_because, is_being_emptied
+from controller.launcher.model_specs import has_spec
 from controller.launcher.preloader_pod import placement_like
 from controller.launcher.template import Template, memory_limit
 from controller.model import names
 from controller.model.names import Key, Ref
 from controller.model.nodes import Node
 from controller.model.placements import Placement
-from controller.model.preloads import ModelSpec
 from controller.model.quantity import format_memory
 from controller.model.server_configs import ServerConfig
 from controller.state.cluster import Cluster
@@ -36,7 +36,6 @@ class DesiredSpares(NamedTuple):
     placement: Placement
     obstacle: str
     """Why the model cannot be preloaded at all. Empty if it can."""
-    spec: ModelSpec | None
 
     @property
     def id(self) -> SpareId:
@@ -88,7 +87,6 @@ def desired_spares(cluster: Cluster, model: ServerConfig, now: float) -> list[De
         profile,
         placement,
         _obstacle(cluster, model, placement),
-        cluster.fma.preload_spec(model),
     )
     staging = cluster.templates.staging_of(model.config_ref)
     if staging and staging.usable and not live.obstacle:
@@ -120,7 +118,7 @@ def _obstacle(cluster: Cluster, model: ServerConfig, placement: Placement) -> st
         return f'LauncherConfig "{model.config}" has turned {names.STEER} off'
     if not cluster.options.preloader_image:
         return "the controller has no --preloader-image"
-    if cluster.fma.preload_spec(model) is None:
+    if not has_spec(model, cluster.fma.preload_ports(model)):
         return (
             "its modelServerConfig has no port and its config no inferencePorts, or is over 16 KiB"
         )

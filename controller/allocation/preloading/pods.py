@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from controller.allocation.preloading.desired import placement_of_model
 from controller.allocation.preloading.loads import Load
+from controller.launcher.model_specs import model_spec
 from controller.launcher.preloader_pod import preloader_claim, preloader_pod
 from controller.model.charges import Charge, charge_of
 from controller.model.fields import Json
@@ -25,8 +26,9 @@ class Manifests(NamedTuple):
         return charge_of(self.pod, self.gpus if self.claim else 0)
 
 
-def job_of(load: Load, name: str) -> Job:
-    desired, spec = load.desired, load.desired.spec
+def job_of(cluster: Cluster, load: Load, name: str) -> Job:
+    desired = load.desired
+    spec = model_spec(desired.model, cluster.fma.preload_ports(desired.model))
     assert spec
     launchers = tuple(HiddenLauncher(each.uid, each.address) for each in load.launchers)
     return Job(

@@ -64,7 +64,7 @@ class Reserve:
             return Blocked(why)
         if not (quotas := cluster.quotas.get(model.namespace)):
             return None
-        manifests = manifests_of(cluster, model, job_of(load, "preloader"))
+        manifests = manifests_of(cluster, model, job_of(cluster, load, "preloader"))
         unseen = [x for x in running if x.namespace == model.namespace and not x.running]
         requesters = self._requesters(model.namespace, claims=manifests.claim is not None)
         why = why_no_preloader(quotas.values(), manifests.charge, requesters, self._charges(unseen))

@@ -100,7 +100,7 @@ class Preloaders:
         if not self._queue.is_idle and (load := self._queue.next_load(now)):
             model = load.desired.model
             with self._cluster.halts.containing(Halt.of_model(Stage.PRELOAD, model), now):
-                job = job_of(load, self._context.with_suffix("preloader-"))
+                job = job_of(self._cluster, load, self._context.with_suffix("preloader-"))
                 pod = Preloader(load.key.namespace, job.name, job, now)
                 self._unsent[pod.ref] = manifests_of(self._cluster, model, job)
                 self._reindex(None, pod, now)
