@@ -15,7 +15,7 @@ from controller.model.names import Key, Ref
 from controller.model.nodes import Node
 from controller.model.pod_groups import PodGroup
 from controller.model.pods import GoPopulator, Launcher, Orphan
-from controller.model.population_policies import DesiredCount, Policy, wanted_by
+from controller.model.population_policies import DesiredCount, Policy, any_applies, wanted_by
 from controller.model.quantity import MIB
 from controller.model.quotas import Quota
 from controller.model.requesters import Requester
@@ -287,7 +287,7 @@ class Cluster:
         for node in self._graces.policies_changed(types.desired_if, now):
             dirty.update(self.occupancy.keys_on(node))
         for key in dirty & self._graces.by_key.keys():
-            if self.desired(key):  # The edit explains what the key has too many of.
+            if any_applies(self.desired(key)):  # The edit explains what the key has too many of.
                 self._graces.end_takeover(key)
         dirty |= self._policy_graces.edited(ref, old, dirty, was_suspect, now)
         if old and old.rule and rule and (old.rule.total is None) != (rule.total is None):

@@ -73,3 +73,15 @@ def test_a_mistyped_count_per_does_not_end_the_grace_of_another_policy(typo_come
     pool.put(policy("q", {"c": 0}))
     pool.after(1)
     assert not pool.launchers
+
+
+def test_a_mistyped_count_per_does_not_end_a_new_leaders_grace():
+    good = policy("p", {"c": 2})
+    pool = Pool(config(), good, node()).start()
+    pool.crash()
+    pool.remove(good)
+    pool.crash()
+    pool.start()
+    pool.put(policy("q", {"c": 2}, annotations={"count-per": "a.b/gpus"}))
+    pool.after(1)
+    assert len(pool.launchers) == 2
