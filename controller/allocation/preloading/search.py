@@ -40,7 +40,7 @@ class LoadSearch:
     def __init__(
         self, cluster: Cluster, spares: SpareIndex, pools: Pools, *, is_forecast: bool = False
     ) -> None:
-        """A forecast does not wait for requesters or canaries, and ignores unreadable quotas."""
+        """A forecast does not wait for requesters or canaries, and ignores unclear quotas."""
         self.reserve = Reserve(cluster, spares)
         self.yielded: Timers[str, None] = Timers()
         """The nodes that are kept for a waiting requester, and until when they take no load."""
@@ -139,10 +139,19 @@ class LoadSearch:
         """Returns the load, or `Blocked` if it would take GPUs or quota kept for requesters."""
         if isinstance(found, Blocked):
             return found
-        if self._is_forecast and self._cluster.why_quotas_are_unknown(found.key.namespace):
-            return found  # The command's user may lack a permission that the leader has.
+        if self._is_forecast and self._has_unclear_quota(found.key.namespace):
+            return found
         lacks_gpus = self.reserve.lacks_gpus(found.key.config_ref, found.gpus, running)
         return lacks_gpus or self.reserve.lacks_quota(found, running) or found
+
+    def _has_unclear_quota(self, namespace: str) -> bool:
+        """Whether a forecast cannot tell what the namespace's quotas will allow.
+
+        Its user may not read them, or they count preloaders that will have ended.
+        """
+        pods = self._cluster.preloads.pods.values()
+        is_loading = any(each.is_active and each.namespace == namespace for each in pods)
+        return is_loading or bool(self._cluster.why_quotas_are_unknown(namespace))
 
     def why_halted(
         self, desired: DesiredSpares, running: list[Preloader], now: float
