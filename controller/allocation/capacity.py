@@ -179,16 +179,16 @@ def trim(
     return victims
 
 
-def may_crowd_a_gpu(state: NodeState) -> list[LauncherState]:
+def may_crowd_a_gpu(state: NodeState, added: Iterable[LauncherState] = ()) -> list[LauncherState]:
     """Returns the idle launchers with unknown sleepers, if one more sleeper would crowd a GPU.
 
-    They may be on that GPU, where the next start would then fail.
+    They may be on that GPU, where the next start would then fail. `added` are the launchers
+    of a load that is being considered.
     """
-    launchers = staying(state)
-    unknown = [x for x in launchers if x.may_go and not x.is_known and x.pod.models is Models.SOME]
-    if not unknown:
+    idle = (each for each in state.launchers if each.may_go)
+    if not (unknown := [x for x in idle if not x.is_known and x.pod.models is Models.SOME]):
         return []
-    known = [each for each in launchers if each.is_known]
+    known = [each for each in (*staying(state), *added) if each.is_known]
     everywhere = InstanceState("", tuple(sleepers_by_gpu(known)), Size(0, SizeSource.UNKNOWN), ())
 
     def crowds(launcher: LauncherState) -> bool:

@@ -97,6 +97,7 @@ class _Fleet:
         state = structs.replace(state, launchers=(*kept, *added))
         scores = self.index.rank(state, self._now).scores
         victims = capacity.trim(state, capacity.staying(state), scores)
+        victims |= dict.fromkeys(capacity.may_crowd_a_gpu(state), DeleteReason.GPU_FULL)
         for victim, why in victims.items():
             if victim in self._made_up:
                 self.memory[self._made_up[victim], node] -= victim.memory

@@ -310,13 +310,30 @@ def with_an_unseen_sleeper(fleet):
     return fleet.start()
 
 
-def test_a_sleeper_on_an_unknown_gpu_goes_only_once_a_gpu_is_full_so_that_each_start_fits():
-    fleet = with_an_unseen_sleeper(roomy(Fleet(1, 1)))
+@pytest.mark.parametrize("has_limit", [True, False])
+def test_a_sleeper_on_an_unknown_gpu_goes_once_a_gpu_is_full_so_that_each_start_fits(has_limit):
+    fleet = Fleet(1, 1)
+    if not has_limit:
+        fleet.set_config({}, max_instances=1)
+        fleet.after(900)
+        fleet.deleted.clear()
+    with_an_unseen_sleeper(roomy(fleet))
     served(fleet, "a", 0.92)
     assert (fleet.asleep(), fleet.deleted) == (["a", "unseen"], [])
     visits = served(fleet, "bc", 0.92)
     assert not any(each.failed for each in visits)
     assert (len(fleet.asleep()), "unseen" in fleet.asleep()) == (2, False)
+
+
+def test_auto_fills_no_gpu_at_the_cost_of_an_unknown_sleeper():
+    fleet = with_an_unseen_sleeper(roomy(Fleet(1, 1)))
+    fleet.set_model("unseen", options("unseen", 0.92), preload=0)
+    for model in "ab":
+        fleet.set_model(model, options(model, 0.92))
+    fleet.config(**AUTO)
+    fleet.after(1800)
+    assert (fleet.asleep(), fleet.deleted) == (["a", "unseen"], [])
+    assert "launchers with unknown contents" in fleet.why("b")
 
 
 def test_another_namespace_that_fills_a_gpu_costs_no_unknown_sleeper_within_the_even_share():

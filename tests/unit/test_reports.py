@@ -25,8 +25,11 @@ from controller.planning.plans import Decision
 from controller.runtime.telemetry.families import Families
 from controller.sandbox import objects
 from controller.state.cluster import Cluster
+from tests.unit.fleets import Fleet
 from tests.unit.inspecting import inspect, plan, status
 from tests.unit.modelled_pool import ModelledPool
+from tests.unit.test_fitting import roomy, with_an_unseen_sleeper
+from tests.unit.test_preloading import set_quota
 
 CONFIG, GI = Ref("ns", "c"), 2**30
 AUTO = {names.PRELOAD: "auto"}
@@ -335,6 +338,20 @@ def test_plan_foresees_a_spare_though_its_user_cannot_read_quotas(monkeypatch):
     monkeypatch.setattr(Cluster, "why_quotas_are_unknown", lambda *_: "forbidden")
     foreseen = plan(pool, model_file("m", preload=1, sleep_memory="31Gi"))
     assert foreseen["sleeperMemoryBytes"] == {"n1": 31 * GI}
+
+
+def test_plan_foresees_a_spare_whose_running_preloader_has_used_up_the_quota():
+    pool = fleet("random", gpus=1)
+    pool.set_model("m", preload=1, sleep_memory="31Gi")
+    pool.until(pool.preloaders)
+    set_quota(pool, **{"requests.nvidia.com/gpu": (2, 2)})
+    assert plan(pool)["sleeperMemoryBytes"] == {"n1": 31 * GI}
+
+
+def test_plan_foresees_the_trim_of_an_unknown_sleeper_beside_a_new_spare():
+    pool = with_an_unseen_sleeper(roomy(Fleet(1, 1)))
+    foreseen = plan(pool, *(model_file(each, preload=1) for each in "ab"))
+    assert deletions(foreseen) == {"its GPU had too many sleepers": 1}
 
 
 def stage(pool):

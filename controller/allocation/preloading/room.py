@@ -26,6 +26,9 @@ def displaced_by(
     added = _new_launchers(desired, on, choice)
     if blocked := _over_budget(desired, on, added):
         return blocked
+    if (unknown := len(capacity.may_crowd_a_gpu(state, added))) and not on.may_trim:
+        text = "launchers with unknown contents may take the last room on the GPUs; delete them"
+        return Blocked(text, limit=Limit.GPU_MEMORY)
     after = [*capacity.staying(state), *added]
 
     def lack(launchers: list[LauncherState]) -> Blocked | None:
@@ -39,7 +42,7 @@ def displaced_by(
         return None
 
     if (blocked := lack(after)) is None:
-        return 0, 0.0
+        return unknown, 0.0
     if not on.may_trim and len(state.gpu_settings) == 1:
         return blocked
     scores = on.ranking().scores
@@ -54,7 +57,7 @@ def displaced_by(
     # A namespace within its even share may load on GPUs that another namespace has crowded.
     if (left := lack(kept)) and (not is_within_share or capacity.excess_memory(state, kept)):
         return left
-    return len(victims), sum(scores.get(x.pod.uid, NO_SCORE).value for x in victims)
+    return unknown + len(victims), sum(scores.get(x.pod.uid, NO_SCORE).value for x in victims)
 
 
 def _new_launchers(desired: DesiredSpares, on: Candidate, choice: GpuChoice) -> list[LauncherState]:
