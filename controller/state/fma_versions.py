@@ -129,8 +129,8 @@ class FmaVersions:
         # Checking a hash is slow, so it is done only where some launcher has another version.
         for launchers in (each for each in candidates.values() if any(map(self.is_other, each))):
             known = filter(self._is_known, launchers)
-            newest = max(known, key=lambda each: (not each.serving, each.created), default=None)
-            if newest and self.is_other(newest):
+            newest = max(known, key=lambda each: (not each.serving, each.created))
+            if self.is_other(newest):
                 self.follow(newest, now)
 
     def preload_ports(self, model: ServerConfig) -> tuple[int, ...]:

@@ -23,7 +23,7 @@ from controller.cli.files.traces import read_trace
 from controller.cli.files.traces.values import Row
 from controller.cli.flags import without_defaults
 from controller.cli.shared_flags import given_fields
-from controller.launcher.model_specs import model_spec
+from controller.launcher.model_specs import has_spec
 from controller.model import names
 from controller.model.configs import decode_config
 from controller.model.fields import Json, as_map, invalid
@@ -133,7 +133,7 @@ def _check_models(by_kind: dict[str, dict[Ref, Json]]) -> None:
         if model.config_ref not in by_kind[CONFIG]:
             raise BadInput(f"{SERVER_CONFIG} {model.name}: {config_missing(model.config)}")
         config = decode_config(msgspec.json.encode(by_kind[CONFIG][model.config_ref]))
-        if model_spec(model, config.ports) is None:
+        if not has_spec(model, config.ports):
             problem = "it has no port and its config no inferencePorts, or it is over 16 KiB"
             raise BadInput(f"{SERVER_CONFIG} {model.name}: {problem}")
 

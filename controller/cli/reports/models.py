@@ -1,7 +1,5 @@
 """The reports of `models` and of `explain isc/NAME`."""
 
-from difflib import get_close_matches
-
 from controller.allocation.capacity import measurable
 from controller.allocation.preloading.loads import Limit
 from controller.cli.errors import BadInput
@@ -24,6 +22,7 @@ from controller.reporting.findings import (
 )
 from controller.reporting.models import Model, survey_models
 from controller.reporting.spares import survey_spares
+from controller.reporting.spelling import did_you_mean
 from controller.state.suspects import config_missing
 
 _MOST_MISSES = 10
@@ -136,8 +135,7 @@ def _find(inspector: Inspector, name: str) -> ServerConfig:
         where = ", ".join(each.namespace for each in found)
         raise BadInput(f"there is a model named {name} in {where}; choose one with -n")
     if not found:
-        near = get_close_matches(name[:253], [each.name for each in inspector.models()], n=1)
-        hint = f'; did you mean "{near[0]}"?' if near else ""
+        hint = did_you_mean(name, (each.name for each in inspector.models()))
         where = ", ".join(inspector.namespaces) or "any namespace"
         raise BadInput(f"there is no InferenceServerConfig named {show(name)} in {where}{hint}")
     return found[0]
