@@ -52,6 +52,8 @@ from controller.state.revisions import DryRun, DryRunResult
 
 _NAMESPACES = Resource("v1", "namespaces", namespaced=False)
 _DISPENSABLE = (BUDGETS, LIMIT_RANGES, QUOTAS, RESOURCE_CLAIMS)
+# Each list that is under way needs a connection, and each namespace has several kinds.
+_LISTS_AT_ONCE = 16
 
 
 class Inspector:
@@ -91,7 +93,8 @@ class Inspector:
 
     async def read(self) -> None:
         """Lists everything once, and starts the engine as a new leader would."""
-        outcomes = await asyncio.gather(*map(self._list, self.caches.informers))
+        slots = asyncio.Semaphore(_LISTS_AT_ONCE)
+        outcomes = await asyncio.gather(*(self._list(x, slots) for x in self.caches.informers))
         if failure := next(filter(None, outcomes), None):
             raise Failure(failure)
         await self._look_up_empty_namespaces()
@@ -259,9 +262,11 @@ class Inspector:
                     self.room.pools.reserved[pool] = len(empties)
                     self.room.queue.touched.add(node)
 
-    async def _list(self, informer: Informer[Any]) -> str:
+    async def _list(self, informer: Informer[Any], slots: asyncio.Semaphore) -> str:
+        """Fills an informer's store, and returns why a kind that is needed cannot be listed."""
         try:
-            await informer.list()
+            async with slots:
+                await informer.list()
         except ApiError as error:
             informer.note_failure(error)
             is_needed = informer in self.caches.required or error.status not in (403, 404)

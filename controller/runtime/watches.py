@@ -60,11 +60,8 @@ class Caches:
             )
         }
         self.informers: list[Informer[Any]] = list(self._informers.values())
-        self._report_availability()
-
-    @property
-    def required(self) -> list[Informer[Any]]:
-        return [each for each in self.informers if each.scope.resource not in OPTIONAL]
+        self.required = [each for each in self.informers if each.scope.resource not in OPTIONAL]
+        self._report_availability(self.namespaces)
 
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
@@ -142,7 +139,7 @@ class Caches:
         else:
             self._health.clear(str(scope))
         if scope.resource in OPTIONAL:
-            self._report_availability()
+            self._report_availability((scope.namespace,) if scope.namespace else self.namespaces)
             self._pace_optional_kinds()
 
         # ResourceSlices count toward a node's GPUs, so they are waited for unless they are absent.
@@ -159,9 +156,9 @@ class Caches:
         self.engine.apply(Listed(versions), self._clock.now())
         self.progressed.notify()
 
-    def _report_availability(self) -> None:
+    def _report_availability(self, namespaces: tuple[str, ...]) -> None:
         now = self._clock.now()
-        for namespace in self.namespaces:
+        for namespace in namespaces:
             for api, resource, purpose in (
                 (OptionalApi.POD_GROUPS, POD_GROUPS, "gangs need KAI's PodGroups: "),
                 (OptionalApi.BUDGETS, BUDGETS, ""),

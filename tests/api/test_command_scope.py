@@ -5,6 +5,9 @@ from functools import partial
 
 import pytest
 
+from cache.client import Client
+from cache.credentials import Credentials, Source
+from controller.cli.inspector import Inspector
 from controller.model.annotations import Amount
 from controller.model.quantity import UNIT
 from controller.sandbox import objects
@@ -73,6 +76,39 @@ async def test_plan_decides_for_each_namespace_by_the_settings_of_its_own_releas
         found = await report(world, "plan", *scope, files=[objects.policy("pool", {"vllm": 4})])
         assert (found["keep"], found["create"], found["delete"]) == (4, 1, 0)
     assert await says(world, "another release", "status", *both)
+
+
+async def test_plan_of_all_namespaces_does_not_list_each_that_has_only_models(world):
+    other = await world.another_namespace()
+    await other.apply(objects.server_config("orphan", "vllm"))
+    await world.warm_pool(1, leader_elect=True)
+    await eventually(partial(world.admin.items, "ConfigMap"))
+    found = await report(world, "plan", "-A")
+    assert [each for each in found["warnings"] if "has no LauncherConfig or" in each] == []
+    read = {each.namespace for each in world.audit.calls() if each.user == "populator-b"}
+    assert ("" in read, other.namespace in read) == (True, False)
+
+    found = await report(world, "plan", "-A", "--delete=isc/orphan")
+    assert [each["namespace"] for each in found["deletedObjects"]] == [other.namespace]
+
+
+async def test_a_command_has_few_lists_under_way_however_many_namespaces_it_reads(world):
+    credentials = await Credentials.load(Source(str(world.plane.api.kubeconfig())))
+    under_way = [0]
+
+    class CountingClient(Client):
+        async def request(self, *arguments, **options):
+            under_way.append(under_way[-1] + 1)
+            try:
+                return await super().request(*arguments, **options)
+            finally:
+                under_way.append(under_way[-1] - 1)
+
+    async with CountingClient(credentials, "test") as client:
+        inspector = Inspector(client, tuple(f"team-{x}" for x in range(20)), "default", {})
+        await inspector.read()
+    assert inspector.is_whole()
+    assert max(under_way) == 16
 
 
 @pytest.mark.parametrize(

@@ -55,9 +55,9 @@ async def test_creates_that_wait_their_turn_count_as_later(world):
         assert why in found["changes"][-1]["laterBecause"]
         assert list(found["extraMemoryBytes"]) == list(nodes)
         assert all(2 * 2**30 <= x < 3 * 2**30 for x in found["extraMemoryBytes"].values())
-    text = (await world.cli("plan", "-A", "-", stdin=yaml.safe_dump(staged))).stdout
-    assert "on n1, n2, n3." in text
-    assert "a canary goes first" in text
+    result = await world.cli("plan", "-A", "-", stdin=yaml.safe_dump(staged))
+    assert "on n1, n2, n3." in result.stdout, result.stderr
+    assert "a canary goes first" in result.stdout
 
     await world.apply(staged)
     await eventually(world.ready, dict.fromkeys(nodes, 4))

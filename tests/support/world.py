@@ -341,7 +341,7 @@ async def world_on(plane, *, shared=True):
 
 async def _clear(admin, namespaces):
     for namespace in namespaces:
-        for kind in (POLICY, CONFIG, "Pod", "Lease", "ConfigMap"):
+        for kind in (POLICY, CONFIG, "InferenceServerConfig", "Pod", "Lease", "ConfigMap"):
             await delete_all(admin.within(namespace), kind)
 
 

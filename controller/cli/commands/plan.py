@@ -110,15 +110,16 @@ async def _inquire(
             # A bad file is reported whether or not a cluster can be reached.
             _check(manifests, options_from(values))
             raise
-        parts = [await stack.enter_async_context(x) for x in _split(inspector, values, manifests)]
-        parts = parts or [inspector]
         placed = [(preview.in_namespace(inspector, each).namespace, each) for each in manifests]
+        doomed = {deletions.find(inspector, kind, name) for kind, name in named}
+        doomed.update(deletions.pruned(inspector, manifests) if prune else ())
+        edited = {space for space, _ in placed} | {each.namespace for each in doomed}
+        parts = [await stack.enter_async_context(x) for x in _split(inspector, values, edited)]
+        parts = parts or [inspector]
         files = {part: [x for space, x in placed if part.shows(space)] for part in parts}
         for part in parts:
             _check(files[part], part.cluster.options)
         await refuse_as_the_server_would(inspector.client, manifests)
-        doomed = {deletions.find(inspector, kind, name) for kind, name in named}
-        doomed.update(deletions.pruned(inspector, manifests) if prune else ())
         protected = await deletions.protected_namespaces(inspector) if doomed else set()
         is_edit, reports = bool(manifests or named or prune), []
         for part in parts:
@@ -129,15 +130,12 @@ async def _inquire(
 
 
 def _split(
-    inspector: Inspector, values: dict[str, Any], manifests: list[Manifest]
+    inspector: Inspector, values: dict[str, Any], edited: set[str]
 ) -> list[AbstractAsyncContextManager[Inspector]]:
     """Returns an inspection of each release's namespaces, or none if one release has them all."""
     namespaces = {*inspector.namespaces}
     if inspector.namespaces == ALL_NAMESPACES:
-        namespaces = inspector.namespaces_in_use() | {
-            x.namespace or inspector.home for x in manifests
-        }
-        namespaces |= {each.namespace for each in inspector.models()}
+        namespaces = inspector.namespaces_in_use() | edited
     groups = inspector.leader.by_release(sorted(namespaces))
     if groups.keys() <= {next(iter(inspector.leader.histories), None)}:
         return []
