@@ -103,6 +103,7 @@ def test_indexes_equal_a_naive_recomputation_and_every_changed_key_is_planned_ag
             assert not found, (key, found)
             is_queued = key in leader_loop.scheduler.ready or key in leader_loop.scheduler.retries
             assert is_queued == bool(fresh.actions), (key, fresh.actions)
+            assert leader_loop.launchers._refills.get(key, fresh.actions) == fresh.actions, key
         for key in world.random.sample(KEYS, 2):
             assert_equals_naive(world, key)
 

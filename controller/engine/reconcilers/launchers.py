@@ -1,4 +1,4 @@
-"""Reconciles each key's launchers: one action per turn, each taken from a fresh plan.
+"""Reconciles each key's launchers: one action per turn, each taken from a current plan.
 
 Turns are short so that an urgent key never waits behind another key's many creates.
 """
@@ -30,6 +30,7 @@ from controller.model.requesters import Requester
 from controller.model.server_configs import ServerConfig
 from controller.planning.actions import (
     Action,
+    Create,
     Delete,
     MarkStuck,
     Patch,
@@ -63,8 +64,13 @@ class Launchers:
         self._sweeps: deque[Iterator[Key]] = deque()
         self._templates_changed = True
         self._refused_policies = 0
-        self._fresh: dict[Key, Decision] = {}
-        """This step's plans that have actions. A write reuses one if nothing has changed since."""
+        self._fresh: dict[Key, tuple[Action, ...]] = {}
+        """The actions of this step's plans. A write reuses them if nothing has changed since."""
+        self._refills: dict[Key, tuple[Action, ...]] = {}
+        """The plans that only create current launchers, until their turn.
+
+        Unlike other plans they outlast the step, as whatever they depend on marks their key.
+        """
         self._minor: set[Key] = set()
         """The keys whose write is under way, and whose plan called for nothing but patches."""
 
@@ -155,24 +161,23 @@ class Launchers:
     def plan(self, scope: Key, cause: Priority, now: float) -> Work:
         decision = self._decide(scope, now)
         actions, wake_at = decision.plan.actions, decision.plan.wake_at
+        put(self._refills, scope, actions if _is_refill(actions) else None)
         if not actions:
             return Work(None, wake_at)
-        self._fresh[scope] = decision
+        self._fresh[scope] = actions
         return Work(_urgency(decision, cause), wake_at, _is_minor(actions[0]))
 
     def begin(self, scope: Key, priority: Priority, now: float) -> Write | None:
-        fresh = self._fresh.pop(scope, None)
-        is_stale = scope in self._scheduler.dirty or self._allocator.has_work
-        snapshot, outcome = fresh if fresh and not is_stale else self._decide(scope, now)
-        if not outcome.actions:
+        actions = self._reusable(scope) or self._decide(scope, now).plan.actions
+        if not actions:
             return None
-        action = _next_to_try(outcome.actions, self._scheduler.failures(scope))
-        write = self._tracker.begin(snapshot, action, priority, now)
+        action = _next_to_try(actions, self._scheduler.failures(scope))
+        write = self._tracker.begin(scope, action, priority, now)
         if isinstance(action, Delete):
             # Other launchers' values depend on which copies of a model are left.
             self._fresh.clear()
             self._touch_revalued()
-        if write and _is_minor(outcome.actions[0]):
+        if write and _is_minor(actions[0]):
             self._minor.add(scope)
         return write
 
@@ -198,6 +203,13 @@ class Launchers:
             self._scheduler.timers.set(key, now + _WATCH_EVENT_SECONDS, priority)
         else:
             self._scheduler.mark(key, priority)
+
+    def _reusable(self, key: Key) -> tuple[Action, ...] | None:
+        """Takes the actions of the key's last plan, unless a change since may affect them."""
+        fresh, refill = self._fresh.pop(key, None), self._refills.pop(key, None)
+        if key in self._scheduler.dirty or self._allocator.has_work:
+            return None
+        return fresh or (None if self.has_work else refill)
 
     def _follow_switches(self, now: float) -> None:
         """Plans a namespace again when its FMA version changes, to patch its launchers' hashes."""
@@ -337,6 +349,10 @@ def _urgency(decision: Decision, cause: Priority) -> Priority:
     if is_staging(first):
         return Priority.SWEEP
     return Priority.BULK if cause >= Priority.SWEEP else max(cause, Priority.REPAIR)
+
+
+def _is_refill(actions: tuple[Action, ...]) -> bool:
+    return len(actions) == 1 and isinstance(actions[0], Create) and not actions[0].staged
 
 
 def _is_minor(action: Action) -> bool:

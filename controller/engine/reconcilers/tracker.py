@@ -25,7 +25,6 @@ from controller.planning.actions import (
     is_staging,
 )
 from controller.planning.events import EventRecord
-from controller.planning.snapshots import Snapshot
 from controller.state.expectations import Expectation
 from controller.state.refusals import ALTERED
 
@@ -44,11 +43,8 @@ class WriteTracker:
         self._cluster, self._history = context.cluster, context.cluster.history
         self._pods, self._groups = context.cluster.pod_writes, context.cluster.group_writes
 
-    def begin(
-        self, snapshot: Snapshot, action: Action, priority: Priority, now: float
-    ) -> Write | None:
+    def begin(self, key: Key, action: Action, priority: Priority, now: float) -> Write | None:
         """Builds the write for an action. Returns None if a quota is known to refuse it."""
-        key = snapshot.key
         if isinstance(action, Delete):
             inventory, launcher = self._cluster.inventory, action.launcher
             inventory.set_leaving(launcher.uid, True)
@@ -58,13 +54,14 @@ class WriteTracker:
             return Write(key, action, priority, node=node, sleepers=inventory.names_in(launcher))
         if not isinstance(action, Create | PutGroup):
             return Write(key, action, priority)
-        staging = snapshot.staging if action.staged else None
-        revision = staging.revision if staging else snapshot.revision
+        config = key.config_ref
+        if action.staged:
+            config = self._cluster.templates.next_of(config) or config
+        revision = self._cluster.revisions.get(config)
         template = revision.template if revision else None
-        config = Ref(key.namespace, staging.config if staging else key.config)
         write = Write(key, action, priority, config=config, template=template)
         if isinstance(action, Create):
-            return self._begin_create(snapshot, write, action, now)
+            return self._begin_create(write, action, now)
         if action.existing:
             return write
         assert template and template.gang
@@ -111,32 +108,32 @@ class WriteTracker:
         if member := next(members, None):
             self._back_off(member, now, group.name)
 
-    def _begin_create(
-        self, snapshot: Snapshot, write: Write, action: Create, now: float
-    ) -> Write | None:
-        key, node, template = snapshot.key, snapshot.node, write.template
-        assert node and template and snapshot.revision
+    def _begin_create(self, write: Write, action: Create, now: float) -> Write | None:
+        cluster, key, template = self._cluster, write.key, write.template
+        assert template
+        node, live = cluster.types.nodes[key.node], key.config_ref
         repeated = self._pods.uncertain_name(key, template.hash)
         answer = self._history.refusal(write.config, template.hash)
-        # Send the create anyway if a requester waits, or if old launchers could free quota.
-        old = any(each.template_hash != template.hash for each in snapshot.launchers)
-        must_ask = repeated or snapshot.demand.waiting or (old and not action.staged)
-        if answer and answer.quota and now - answer.at < _QUOTA_ANSWER_SECONDS and not must_ask:
-            self._history.refused(_scope(write), template.hash, answer.message, now, answer.quota)
-            return None
+        if answer and answer.quota and now - answer.at < _QUOTA_ANSWER_SECONDS and not repeated:
+            # Send the create anyway if a requester waits, or if old launchers could free quota.
+            old = any(each.template_hash != template.hash for each in cluster.launchers(key))
+            if not (cluster.occupancy.demand(key).waiting or (old and not action.staged)):
+                scope = _scope(write)
+                self._history.refused(scope, template.hash, answer.message, now, answer.quota)
+                return None
 
         name = repeated or self._context.new_name(template)
         hostname = node.labels.get(names.HOSTNAME)
         if warning := hostname_warning(node.name, hostname):
-            config, once = self._cluster.configs[key.config_ref], (key.config_ref, warning)
+            config, once = cluster.configs[live], (live, warning)
             event = EventRecord(config, "HostnameMismatch", warning, once_per=once)
             self._context.events.append(event)
         self._pods.note(key, name, Expectation(None, now, template_hash=template.hash))
         self.creating[key] = name
         body = with_additions(
-            launcher_pod(template, node.name, hostname, name, self._cluster.fma.of(key.namespace)),
-            controlled=self._cluster.options.controller_owner,
-            allows_scale_down=bool(snapshot.revision.options.allow_scale_down),
+            launcher_pod(template, node.name, hostname, name, cluster.fma.of(key.namespace)),
+            controlled=cluster.options.controller_owner,
+            allows_scale_down=bool(cluster.revisions[live].options.allow_scale_down),
         )
         slow = write.config in self._dry_runs.slow
         return structs.replace(
