@@ -309,6 +309,10 @@ class Cluster:
         dirty = (
             self._enforce_limit(len(self.types.nodes) if old is None else 0) if changed else set()
         )
+        for config in changed if old else ():
+            # One of its launchers may have been about to get the node's `warm` label.
+            for node in self.occupancy.nodes_of(config):
+                dirty |= self.pods.candidates_for_warm(config.namespace, node)
         return dirty | leaving | self.keys_of(changed) | self._end_suspect_graces(now)
 
     def add_template_hashes(self, config: Ref, hashes: Iterable[Hashes], now: float) -> None:

@@ -147,6 +147,11 @@ class PodChanges:
         launchers = self._occupancy.launchers_on(node) if contents else ()
         return {each.key for each in launchers if each.uid in contents}
 
+    def candidates_for_warm(self, namespace: str, node: str) -> set[Key]:
+        """Returns the keys that could take the `warm` label, or none if a launcher has it."""
+        peers = self._peers(namespace, node)
+        return set() if any(map(_is_labelled_warm, peers)) else {x.key for x in peers if x.ready}
+
     def _rivals_for_warm(self, old: Launcher | None, new: Launcher | None) -> set[Key]:
         """Returns the keys that must give up or take over the `warm` label after this change.
 
@@ -155,9 +160,12 @@ class PodChanges:
         pod, was, is_now = either(old, new), _is_labelled_warm(old), _is_labelled_warm(new)
         if was == is_now and (was or not (old and old.ready)):
             return set()
-        peers = [x for x in self._occupancy.launchers_on(pod.node) if x.namespace == pod.namespace]
-        labelled = {each.key for each in peers if _is_labelled_warm(each)}
-        return labelled if is_now else set() if labelled else {x.key for x in peers if x.ready}
+        if is_now:
+            return {x.key for x in self._peers(pod.namespace, pod.node) if _is_labelled_warm(x)}
+        return self.candidates_for_warm(pod.namespace, pod.node)
+
+    def _peers(self, namespace: str, node: str) -> list[Launcher]:
+        return [x for x in self._occupancy.launchers_on(node) if x.namespace == namespace]
 
 
 def _is_labelled_warm(launcher: Launcher | None) -> bool:

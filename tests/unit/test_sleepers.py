@@ -17,13 +17,14 @@ from controller.model.instances import (
     decode_saved,
     encode_inventory,
 )
+from controller.model.pods import Models
 from controller.planning.actions import Patch
 from controller.sandbox import objects
 from controller.sandbox.instances import signature
 from controller.sandbox.objects import gpu_uuid
 from controller.state import signatures
 from controller.state.signatures import match_signature
-from tests.unit.builders import encoded
+from tests.unit.builders import config, encoded, policy
 from tests.unit.pool import STEERED, Pool, instance_id
 
 
@@ -240,3 +241,21 @@ def test_a_launcher_with_another_nodes_hash_is_not_warm():
     pool.change(launcher, config_hash="of another node")
     pool.settle()
     assert pool.launchers[launcher].steering_labels == ()
+
+
+@pytest.mark.parametrize("edit", ["stops steering", "is deleted"])
+def test_another_config_takes_the_warm_label_that_an_edited_one_was_about_to_get(edit):
+    pool = Pool(config("c"), config("d"), policy("p", {"c": 1, "d": 1}))
+    pool.set_node("n0")
+    for name in "cd":
+        pool.add_launcher("n0", name, name=name, uid=name, models=Models.NONE, ready_since=None)
+    pool.start()
+    for name in "cd":
+        pool.change(name, ready_since=pool.now)
+    pool.settle(writing=False)
+    if edit == "is deleted":
+        pool.remove(config("c"))
+    else:
+        pool.set_config({names.STEER: "false"})
+    pool.settle()
+    assert [pool.launchers[name].steering_labels for name in "cd"] == [(), (names.WARM,)]
