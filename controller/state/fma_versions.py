@@ -56,10 +56,11 @@ class FmaVersions:
         identity, node = hashes[V0_6.name], launcher.node
         if launcher.template_hash != identity:
             launcher = structs.replace(launcher, template_hash=identity)
+        if launcher.config_hash == (own := config_hash(identity, node)):
+            return launcher
         for version, digest in hashes.items():
-            if digest != identity and launcher.config_hash == config_hash(digest, node):
-                own = intern(config_hash(identity, node))
-                return structs.replace(launcher, config_hash=own, fma_version=version)
+            if launcher.config_hash == config_hash(digest, node):
+                return structs.replace(launcher, config_hash=intern(own), fma_version=version)
         return launcher
 
     def add_hashes(self, config: Ref, newest: Iterable[Hashes]) -> bool:
@@ -146,7 +147,7 @@ class FmaVersions:
 
     def _hashes_of(self, launcher: Launcher) -> Hashes:
         """Returns the hashes of the launcher's template, or none if we never saw the template."""
-        for hashes in self._history.template_hashes.get(launcher.key.config_ref, ()):
+        for hashes in self._history.template_hashes.get(launcher.config_ref, ()):
             if launcher.template_hash in hashes.values():
                 return hashes
         return {}

@@ -158,7 +158,7 @@ class Occupancy:
             del pods.launchers[pod.config]
         self._index(pod.key, pods)
         if pod.live:
-            _count_node(self._live_by_template, (pod.key.config_ref, pod.template_hash), pod, step)
+            _count_node(self._live_by_template, (pod.config_ref, pod.template_hash), pod, step)
             if pod.unschedulable:
                 count(self._unschedulable, pod.node, step)
 

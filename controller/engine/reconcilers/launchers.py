@@ -116,10 +116,13 @@ class Launchers:
             self._tracker.note_removal(old, new if isinstance(new, Launcher) else None, now)
         elif isinstance(old, PodGroup) and new is None:
             self._tracker.note_group_removal(old, now)
-        if old is None and isinstance(new, Launcher) and self._is_our_create(new):
-            # The create's reply is about to arrive, and the key is planned then.
-            self._scheduler.timers.set(new.key, now + _WATCH_EVENT_SECONDS, Priority.BULK)
-            keys = keys - {new.key}
+        if old is None and isinstance(new, Launcher):
+            # Forgetting the write now saves a second refresh of its node.
+            self._cluster.drop_observed(new.key)
+            if self._is_our_create(new):
+                # The create's reply is about to arrive, and the key is planned then.
+                self._scheduler.timers.set(new.key, now + _WATCH_EVENT_SECONDS, Priority.BULK)
+                keys = keys - {new.key}
         self._mark(keys, _priority_of(old, new))
 
     def templates_changed(self, keys: set[Key]) -> None:

@@ -58,7 +58,8 @@ class PriorityQueue(Generic[T, G]):
 
         Also returns its priority and queue time.
         """
-        for priority, line in zip(_PRIORITIES, self._lines, strict=True):
+        for priority in _PRIORITIES if self._queued else ():
+            line = self._lines[priority]
             for group, items in line.items():
                 if allows is None or allows(group, priority):
                     item = next(iter(items))
