@@ -8,6 +8,7 @@ from controller.cli.demo.command import launcher_for
 from controller.sandbox.admin import connect
 from controller.sandbox.binder import Binder
 from controller.sandbox.control_plane import ApiServer, control_plane
+from controller.sandbox.hardware import Hardware
 from controller.sandbox.kubelet import Kubelet
 from tests.chaos import preloads
 from tests.chaos.faults import REPLICA_USERS, Truce
@@ -71,6 +72,8 @@ class Cluster:
     async def restore(self, snapshot):
         self.api.stop()
         await self._watchers.aclose()
+        # The stopped launchers' loads still finish, and must not be compared with restored Pods.
+        self.record.follow(Hardware())
         await self.plane.restore(snapshot)
         shutil.rmtree(snapshot)
         await self._watch_and_open()
