@@ -204,6 +204,17 @@ async def test_embedded_certificates_outlive_the_temporary_folder(
         assert await who_am_i(client) == "admin"
 
 
+async def test_a_python_without_memory_files_logs_in_and_leaves_no_file(
+    plane, tmp_path, monkeypatch
+):
+    """Conda's builds for Linux lack the call."""
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert await identity(plane.api.kubeconfig()) == "admin"
+    gc.collect()
+    assert list(tmp_path.iterdir()) == []
+
+
 async def test_a_token_file_beats_a_token_while_it_can_be_read(plane, kubeconfig, tmp_path):
     path = kubeconfig({"token": plane.tokens["admin"], "tokenFile": "token"})
     assert await identity(path) == "admin"
