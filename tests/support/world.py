@@ -205,15 +205,7 @@ class World:
         This is what lets a test assert that something did not happen, without sleeping.
         """
 
-        async def at_rest():
-            assert not self._task.done(), self._task.result()
-            for informer in self.controller.caches.required:
-                if informer.scope.resource.plural in lagging:
-                    continue
-                store = Store(informer.store.decode, lambda *_: None)
-                await Informer(self.admin.client, informer.scope, store).list()
-                if not informer.complete or store.records != informer.store.records:
-                    return False
+        def is_idle():
             leader_loop = self.controller.engine.leader_loop
             return (
                 leader_loop
@@ -221,6 +213,19 @@ class World:
                 and leader_loop.planned
                 and not self.is_writing(*PROMPT_QUEUES)
             )
+
+        async def at_rest():
+            assert not self._task.done(), self._task.result()
+            if not is_idle():  # The lists are wasted while it is still at work.
+                return False
+            for informer in self.controller.caches.required:
+                if informer.scope.resource.plural in lagging:
+                    continue
+                store = Store(informer.store.decode, lambda *_: None)
+                await Informer(self.admin.client, informer.scope, store).list()
+                if not informer.complete or store.records != informer.store.records:
+                    return False
+            return is_idle()
 
         async def twice():
             return await at_rest() and await at_rest()
