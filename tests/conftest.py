@@ -21,8 +21,9 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         # With PYTHONDONTWRITEBYTECODE set, each process that a test starts would compile us anew.
         compile_tree(ROOT)
-        # The control plane's programs trade memory for CPU time, which bounds the run.
-        os.environ.update(GOGC="400", GOMEMLIMIT="1GiB")
+        # CPU time bounds the run. The control plane's programs trade memory for it, and use one
+        # thread each, as waking more costs time when the workers already fill the cores.
+        os.environ.update(GOGC="400", GOMEMLIMIT="1GiB", GOMAXPROCS="1")
 
 
 @pytest.fixture(autouse=True)
