@@ -14,7 +14,7 @@ from tests.support.waiting import background, eventually
 async def test_a_short_chaos_run_has_no_violation():
     """This seed deals a restore of etcd and a truce first. The bound allows for a busy machine."""
     report = await run_chaos(seed=5, seconds=30, process_pause=(1, 3), bound=30)
-    assert report.violations == []
+    assert report.violations == [], "\n".join(report.violations)
     assert report.observed["launchers created"] > 0
     assert report.observed["launchers bound"] > 0
     assert report.observed["models preloaded"] > 0

@@ -71,6 +71,8 @@ class Preloaders:
             self.launchers_changed(record.key)
         elif isinstance(record, Node):
             self._mark(*(each.ref for each in self._cluster.preloads.on(record.name)))
+        elif isinstance(record, Requester):
+            self._mark(*(each.ref for each in self._cluster.preloads.on(record.node)))
         elif isinstance(record, ServerConfig | Config):
             self._mark(*self._pods)
         if isinstance(record, Requester | InactiveRequester | Quota):
@@ -159,9 +161,13 @@ class Preloaders:
         return None
 
     def _plan_creation(self, pod: Preloader, hidden: list[Launcher], now: float) -> Work:
-        """Creates the Pod once all its launchers are hidden, and gives up if one cannot be."""
+        """Creates the Pod once all its launchers are hidden.
+
+        Gives up if one cannot be hidden, or if a requester takes a launcher or a GPU meanwhile.
+        """
         is_unsent, until = pod.ref in self._unsent, pod.created + _CREATION_SECONDS
         is_lost = sum(each.idle for each in self._launchers(pod)) < len(pod.job.launchers)
+        is_lost |= self._cluster.gpus.of(pod.job.node).free < pod.job.gpus
         if pod.finished and hidden:
             return Work()
         if pod.finished or (now >= until and not is_unsent):
