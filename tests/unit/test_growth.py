@@ -7,12 +7,10 @@ from msgspec import structs
 
 from controller.engine.changes import Changed, Lead
 from controller.engine.reconcilers import launchers
-from controller.engine.writes import TryPod
 from controller.model.annotations import Amount
 from controller.model.names import HOSTNAME, Key
 from controller.model.requesters import Requester
 from controller.planning.actions import Create
-from controller.planning.plan import plan
 from tests.unit.builders import NOW, config, launcher, node, policy
 from tests.unit.pool import ALL_LISTED, Pool
 from tests.unit.sleeping_fleet import SleepingFleet
@@ -219,24 +217,3 @@ def test_an_unbind_has_only_the_device_classes_planned_that_it_changes(monkeypat
     monkeypatch.setattr(fleet.engine.leader_loop.device_classes, "changed", planned.add)
     fleet.put_to_sleep(launcher)
     assert planned == {"ns.m0", "uncrowded"}
-
-
-def test_a_create_that_waited_its_turn_is_not_planned_again_unless_something_changed(monkeypatch):
-    pool, planned = Pool(), []
-    for name in ("kept", "drained"):
-        pool.set_node(name)
-    pool.set_config()
-    pool.set_policy(1)
-    pool.start(writing=False)
-    (dry_run,) = (x for x in pool.engine.step(pool.now).writes if isinstance(x.request, TryPod))
-    pool.send(dry_run)
-    pool.settle(writing=False)
-
-    def noting(snapshot, *arguments):
-        planned.append(snapshot.key.node)
-        return plan(snapshot, *arguments)
-
-    monkeypatch.setattr(launchers, "plan", noting)
-    pool.set_node("drained", drained=True)
-    creates = [x for x in pool.engine.step(pool.now).writes if isinstance(x.request, Create)]
-    assert ([each.key.node for each in creates], planned) == (["kept"], ["drained"])

@@ -69,7 +69,7 @@ class Launchers:
         self._refills: dict[Key, tuple[Action, ...]] = {}
         """The plans that only create current launchers, until their turn.
 
-        Unlike other plans they outlast the step, as whatever they depend on marks their key.
+        Unlike other plans they outlast the step, as any change for them marks or halts their key.
         """
         self._minor: set[Key] = set()
         """The keys whose write is under way, and whose plan called for nothing but patches."""
@@ -210,7 +210,7 @@ class Launchers:
     def _reusable(self, key: Key) -> tuple[Action, ...] | None:
         """Takes the actions of the key's last plan, unless a change since may affect them."""
         fresh, refill = self._fresh.pop(key, None), self._refills.pop(key, None)
-        if key in self._scheduler.dirty or self._allocator.has_work:
+        if key in self._scheduler.dirty or self._allocator.has_work or self._cluster.halts.of(key):
             return None
         return fresh or (None if self.has_work else refill)
 
