@@ -24,6 +24,7 @@ from controller.engine.writes import (
 )
 from controller.model import names
 from controller.model.configs import Config
+from controller.model.devices import DeviceClaim
 from controller.model.limit_ranges import LimitRange
 from controller.model.names import Key, Ref
 from controller.model.nodes import Node
@@ -71,8 +72,8 @@ class Preloaders:
             self.launchers_changed(record.key)
         elif isinstance(record, Node):
             self._mark(*(each.ref for each in self._cluster.preloads.on(record.name)))
-        elif isinstance(record, Requester):
-            self._mark(*(each.ref for each in self._cluster.preloads.on(record.node)))
+        elif isinstance(record, Requester | DeviceClaim):
+            self._mark(*self._unsent)
         elif isinstance(record, ServerConfig | Config):
             self._mark(*self._pods)
         if isinstance(record, Requester | InactiveRequester | Quota):
@@ -163,11 +164,12 @@ class Preloaders:
     def _plan_creation(self, pod: Preloader, hidden: list[Launcher], now: float) -> Work:
         """Creates the Pod once all its launchers are hidden.
 
-        Gives up if one cannot be hidden, or if a requester takes a launcher or a GPU meanwhile.
+        Gives up if one cannot be hidden, or if another Pod takes a launcher or a GPU meanwhile.
         """
         is_unsent, until = pod.ref in self._unsent, pod.created + _CREATION_SECONDS
         is_lost = sum(each.idle for each in self._launchers(pod)) < len(pod.job.launchers)
-        is_lost |= self._cluster.gpus.of(pod.job.node).free < pod.job.gpus
+        gpus = self._cluster.gpus.of(pod.job.node)
+        is_lost |= gpus.free < pod.job.gpus or not gpus.taken.isdisjoint(pod.job.expected)
         if pod.finished and hidden:
             return Work()
         if pod.finished or (now >= until and not is_unsent):
