@@ -169,9 +169,10 @@ def judge_pool(changes, contents):
             bindings[change.name].add(Held(instance.id, frozenset(instance.gpus)))
         old = state["Pod"].get(change.name)
         pod, horizon = old or change.new, change.at - MEMORY_SECONDS
-        before = [each for each in state["Pod"].values() if each.node == pod.node]
-        recent = [view for view in views[pod.node] if view[0] >= horizon]
-        views[pod.node] = recent = [*recent, (change.at, before)]
+        node = (change.new or old).node  # Scheduling a Pod changes the node that it goes to.
+        before = [each for each in state["Pod"].values() if each.node == node]
+        recent = [view for view in views[node] if view[0] >= horizon]
+        views[node] = recent = [*recent, (change.at, before)]
         apply_change(state, change)
         if change.listed:
             restored = change.at

@@ -120,6 +120,7 @@ def judged(pods, *steps):
 
 
 EMPTIES = [launcher(f"e{number}") for number in range(5)]
+WAITING = requester("q")._replace(model="solo", gpus=frozenset())
 FOR_GPU, FOR_MEMORY = "trimmed for its GPU", "trimmed for memory"
 POOLS = {
     "a full GPU": (sleepers("gg"), [(100, "s0")], ["needless"]),
@@ -174,6 +175,15 @@ POOLS = {
         [hidden("a"), hidden("b")],
         [(100, x) for x in EMPTIES[:3]],
         ["needless"],
+    ),
+    "one comes for a requester, just before another is scheduled": (
+        [hidden("a"), hidden("b"), *EMPTIES[:2]],
+        [
+            *((at, WAITING._replace(node=node)) for at, node in ((98, ""), (99, ROOMY))),
+            *((at, requester("r")._replace(node=node)) for at, node in ((99, ""), (100, ROOMY))),
+            (100, EMPTIES[2]),
+        ],
+        [],
     ),
     "a fifth empty one comes": (sleepers("gg"), [(100, each) for each in EMPTIES], ["needless"]),
     "a third for one free GPU": ([*EMPTIES[:2], requester("r")], [(100, EMPTIES[2])], ["needless"]),
