@@ -107,6 +107,11 @@ class Inventory:
             return (*contents.running, *(x for x in contents.known if x.id == contents.awake))
         return contents.running
 
+    def may_be_unsigned(self, launcher: Launcher) -> bool:
+        """Whether the signature shows no instance, and yet the launcher was just bound for one."""
+        contents = self.contents.get(launcher.uid)
+        return bool(contents and contents.known) and launcher.models is Models.NONE
+
     def shows(self, launcher: Launcher, instance: Instance | None) -> bool:
         """Whether the launcher's signature shows that the instance runs."""
         contents = self.contents.get(launcher.uid)
@@ -137,7 +142,7 @@ class Inventory:
         return self._holders.get((namespace, digest), ())
 
     def values(self, launchers: Iterable[Launcher]) -> dict[str, float] | None:
-        """Returns a value, by UID, for each of one key's launchers that has models.
+        """Returns a value, by UID, for each of one key's launchers that has, or may have, models.
 
         A launcher with a model's last copy, or with a declared spare, ranks highest. Next come the
         sleepers' uses, halved for each half hour unused and shared with the copies on other nodes.
@@ -148,6 +153,8 @@ class Inventory:
         only_here: dict[_Copy, list[str]] = {}
         for launcher in launchers:
             if launcher.models is not Models.SOME:
+                if self.may_be_unsigned(launcher):
+                    values[launcher.uid] = _UNKNOWN_VALUE
                 continue
             sleepers = self.sleepers(launcher)
             useful = [each for each in sleepers or () if self.models_of(launcher, each)]

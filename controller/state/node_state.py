@@ -60,6 +60,8 @@ class LauncherState(Struct, frozen=True, gc=False, eq=False):
     """It is empty but damaged: its instance died, or it ran out of memory."""
     may_go: bool = False
     """Whether it may be trimmed: it is idle, and its config is valid and steered."""
+    may_be_unsigned: bool = False
+    """It looks empty, but its signature may lag behind its last bind."""
 
     @property
     def is_empty(self) -> bool:
@@ -215,6 +217,7 @@ class _KeyReader:
             is_known,
             is_broken=has_died and is_known and not instances,
             may_go=self._is_trimmed and role in _IDLE_ROLES,
+            may_be_unsigned=not instances and inventory.may_be_unsigned(launcher),
         )
 
     def _role(self, launcher: Launcher, preloader: Preloader | None) -> Role:

@@ -9,6 +9,7 @@ from controller.model.requesters import Requester
 from controller.planning.actions import Patch
 from tests.unit import builders
 from tests.unit.fleets import Fleet, options
+from tests.unit.modelled_pool import ModelledPool
 
 AUTO = {"preload": "auto"}
 
@@ -216,3 +217,24 @@ def test_a_finished_load_outlasts_a_failed_reveal_after_an_outage():
     fleet.start(history)
     fleet.after(30)
     assert (fleet.asleep(), fleet.reasons_of_deletes()) == (["a"], [])
+
+
+@pytest.mark.parametrize("then", ["the pool shrinks", "a model is preloaded"])
+@pytest.mark.parametrize("gpu_order", ["dra", "random"])
+def test_a_sleeper_that_its_signature_does_not_show_yet_stays(gpu_order, then):
+    pool = ModelledPool(gpu_order=gpu_order)
+    pool.set_node("n1", gpus=1)
+    pool.set_config(max_instances=1, annotations={names.OURS + "keep-alive": "0s"})
+    pool.set_policy(2)
+    pool.set_model("code")
+    pool.start()
+    pool.after(120)
+    pool.set_times(signature_lag=30)
+    pool.set_truth("code", load=1)
+    pool.serve("code")
+    if then == "the pool shrinks":
+        pool.set_policy(1)
+    else:
+        pool.set_model("chat", preload=1)
+    pool.after(300)
+    assert len(pool.sleepers("code")) == 1

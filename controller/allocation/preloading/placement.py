@@ -188,7 +188,8 @@ def _empty_launchers(
     # Keep one launcher empty for the next requester, which may even get this load's GPUs.
     leaves_one = not pool.staged and on.pool.most_empty > count and has_budget
     needed = min(count + leaves_one, most)
-    signed.sort(key=lambda each: (WARM in each.steering_labels, each.name))
+    doubtful = {each.pod.uid for each in empties if each.may_be_unsigned}
+    signed.sort(key=lambda x: (x.uid in doubtful, WARM in x.steering_labels, x.name))
     return tuple(signed[:count]) if len(signed) >= needed else (), needed
 
 
