@@ -9,7 +9,7 @@ from msgspec import Struct
 from controller.model.configs import NO_OPTIONS
 from controller.model.names import Key
 from controller.model.nodes import Node
-from controller.model.pods import Launcher
+from controller.model.pods import Launcher, Models
 from controller.model.population_policies import DesiredCount, wanted_by
 from controller.state.cluster import Cluster
 from controller.state.graces import Grace
@@ -34,7 +34,7 @@ class KeyState(Struct, frozen=True):
     graces: tuple[Grace, ...] = ()
     were_ready: Container[str] = frozenset()
     values: Mapping[str, float] | None = None
-    """By UID, for the launchers that hold models."""
+    """By UID, for the launchers that hold models, or whose signature may lag behind one."""
     staged_hashes: Mapping[str, StagedHash] | None = None
     former_templates: tuple[FormerTemplate, ...] = ()
     rollout_since: float = 0.0
@@ -129,12 +129,12 @@ class KeyView:
 
     def value(self, launcher: Launcher) -> tuple[int, float, float]:
         """Returns the sort key for every choice of a launcher to delete: the lowest goes first."""
+        value = self.state.values.get(launcher.uid) if self.state.values else None
         if launcher.ready:
-            level = 3 + launcher.models
+            level = 3 + (launcher.models if value is None else Models.SOME)
         else:
             level = (launcher.scheduled_at is not None) + self.has_been_ready(launcher)
-        values = self.state.values
-        return level, values.get(launcher.uid, 0.0) if values else 0.0, -launcher.created
+        return level, value or 0.0, -launcher.created
 
     def ranked(self, launchers: Iterable[Launcher]) -> list[Launcher]:
         """Sorts launchers with the most valuable first."""

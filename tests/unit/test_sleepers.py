@@ -259,3 +259,16 @@ def test_another_config_takes_the_warm_label_that_an_edited_one_was_about_to_get
         pool.set_config({names.STEER: "false"})
     pool.settle()
     assert [pool.launchers[name].steering_labels for name in "cd"] == [(), (names.WARM,)]
+
+
+def test_a_launcher_with_no_signature_yet_goes_before_one_whose_signature_lags_its_bind():
+    pool = steered()
+    used, new = pool.on("n0")
+    pool.change(used, models=Models.NONE)
+    pool.change(new, models=Models.UNKNOWN)
+    pool.request("r", "n0", "a")
+    pool.bind(used, "r", gpu_uuid("n0", 0))
+    pool.unbind(used)
+    pool.set_policy(1)
+    pool.after(3600)
+    assert pool.on("n0") == [used]
