@@ -58,8 +58,9 @@ class PriorityQueue(Generic[T, G]):
 
         Also returns its priority and queue time.
         """
-        for priority in _PRIORITIES if self._queued else ():
-            line = self._lines[priority]
+        if not self._queued:
+            return None
+        for priority, line in zip(_PRIORITIES, self._lines, strict=True):
             for group, items in line.items():
                 if allows is None or allows(group, priority):
                     item = next(iter(items))

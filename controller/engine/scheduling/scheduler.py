@@ -110,7 +110,7 @@ class Scheduler:
 
     def next_write(self) -> tuple[Scope, Priority] | None:
         """Gives a slot to the first scope that may write. `done` or `failed` frees it."""
-        if not self.ready or (found := self.ready.pop(self._allows)) is None:
+        if (found := self.ready.pop(self._allows)) is None:
             return None
         scope, priority, added = found
         self.stats[queue_of(scope)].taken(self.now - added)
