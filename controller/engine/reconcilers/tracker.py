@@ -114,13 +114,10 @@ class WriteTracker:
         node, live = cluster.types.nodes[key.node], key.config_ref
         repeated = self._pods.uncertain_name(key, template.hash)
         answer = self._history.refusal(write.config, template.hash)
-        if answer and answer.quota and now - answer.at < _QUOTA_ANSWER_SECONDS and not repeated:
-            # Send the create anyway if a requester waits, or if old launchers could free quota.
-            old = any(each.template_hash != template.hash for each in cluster.launchers(key))
-            if not (cluster.occupancy.demand(key).waiting or (old and not action.staged)):
-                scope = _scope(write)
-                self._history.refused(scope, template.hash, answer.message, now, answer.quota)
-                return None
+        lacks_quota = answer and answer.quota and now - answer.at < _QUOTA_ANSWER_SECONDS
+        if answer and lacks_quota and not (repeated or self._must_ask(key, action, template.hash)):
+            self._history.refused(_scope(write), template.hash, answer.message, now, answer.quota)
+            return None
 
         name = repeated or self._context.new_name(template)
         hostname = node.labels.get(names.HOSTNAME)
@@ -139,6 +136,14 @@ class WriteTracker:
         return structs.replace(
             write, name=name, body=body, repeated=bool(repeated), may_be_slow=slow
         )
+
+    def _must_ask(self, key: Key, action: Create, template_hash: str) -> bool:
+        """Whether to send a create although a quota has just refused another.
+
+        That is so if a requester waits, or if old launchers could free quota.
+        """
+        has_old = any(each.template_hash != template_hash for each in self._cluster.launchers(key))
+        return bool(self._cluster.occupancy.demand(key).waiting or (has_old and not action.staged))
 
     def _created(self, action: Create, result: Outcome, now: float) -> str:
         write, failure = result.write, result.failure
