@@ -108,7 +108,7 @@ class SleeperRoom:
         if self.stagings.note_proofs(state):
             self.queue.touched.update(self.stagings.unproven_nodes)
         measurable = capacity.measurable(state)
-        self.to_measure.update((x.pod.key.config_ref, x.instances[0].digest) for x in measurable)
+        self.to_measure.update((x.pod.config_ref, x.instances[0].digest) for x in measurable)
         trims, wake_at = self._useless(state, preloading, now)
         trims |= {each.pod: DeleteReason.GPU_FULL for each in capacity.may_crowd_a_gpu(state)}
         counted = capacity.without_early_guesses(_without(state, trims))

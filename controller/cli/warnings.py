@@ -144,7 +144,7 @@ def sidecar_warnings(inspector: Inspector) -> Iterator[str]:
             and each.live
             and (each.ready_since or math.inf) < long_ago
         ):
-            unsigned[each.key.config_ref].append(each.name)
+            unsigned[each.config_ref].append(each.name)
     for ref in inspector.shown(unsigned):
         revision = inspector.cluster.revisions.get(ref)
         spec = revision.template.pod["spec"] if revision and revision.template else {}

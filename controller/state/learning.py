@@ -93,10 +93,10 @@ class Learning:
         if is_trimmed:
             self._history.trimming.remove(launcher.uid)
         for instance in before.known if before else ():
-            self._forget_if_unused(launcher.key.config_ref, instance.digest)
+            self._forget_if_unused(launcher.config_ref, instance.digest)
         if before is None or (after and after.running is None):
             return
-        revision, loss = self._revisions.get(launcher.key.config_ref), Loss.EVICTED
+        revision, loss = self._revisions.get(launcher.config_ref), Loss.EVICTED
         if after is None:
             is_old = revision and revision.hash != launcher.template_hash
             loss = Loss.ROLLOUT if is_old else Loss.LAUNCHER_DELETED
@@ -121,7 +121,7 @@ class Learning:
 
     def serving(self, launcher: Launcher) -> None:
         """Notes how many GPUs the launcher's model is served with."""
-        binding, config = launcher.binding, launcher.key.config_ref
+        binding, config = launcher.binding, launcher.config_ref
         for each in self._inventory.instances(launcher) if binding else ():
             if binding and each.id == binding.id and self._inventory.models_of(launcher, each):
                 self._history.learn(config, each.digest, gpus=len(each.gpus))
@@ -177,7 +177,7 @@ class Learning:
             self._history.relearnt.update((config, each.digest) for each in models if each)
 
     def _check_hash(self, launcher: Launcher, is_just_created: bool) -> None:
-        config, history = launcher.key.config_ref, self._history
+        config, history = launcher.config_ref, self._history
         if not ((revision := self._revisions.get(config)) and revision.hash):
             return
         is_current = launcher.config_hash == config_hash(revision.hash, launcher.node)

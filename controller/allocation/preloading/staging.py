@@ -51,7 +51,7 @@ class Stagings:
         history, hardware, is_news = self._cluster.history, state.node.hardware, False
         for each in state.launchers:
             if each.role is Role.STAGED and each.is_known and each.instances:
-                config, digest = each.pod.key.config_ref, each.pod.template_hash
+                config, digest = each.pod.config_ref, each.pod.template_hash
                 template, proven = history.canaries.get(config, ("", frozenset()))
                 staging = self._cluster.templates.staging_of(config)
                 if (

@@ -230,7 +230,7 @@ def _not_carried(
     models = models_asleep(cluster, launcher)
     if launcher.models is Models.SOME and not models:
         return None
-    return [each for each in models if each not in carried[launcher.key.config_ref]]
+    return [each for each in models if each not in carried[launcher.config_ref]]
 
 
 def _obsolete_sleepers(

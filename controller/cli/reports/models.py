@@ -38,7 +38,7 @@ def models_report(inspector: Inspector) -> Json:
     cluster, spares = inspector.cluster, spares_rows(inspector)
     found, unknown = survey_models(cluster)
     unknown = [each for each in unknown if inspector.shows(each.namespace)]
-    unsteered = sorted({x.key.config_ref for x in unknown if not cluster.is_steered(x.key)})
+    unsteered = sorted({x.config_ref for x in unknown if not cluster.is_steered(x.key)})
     by_model = {Ref(each["namespace"], each["model"]): each for each in spares}
     return {
         "namespaces": [name for name in inspector.namespaces if name],

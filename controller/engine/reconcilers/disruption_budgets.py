@@ -146,7 +146,7 @@ class DisruptionBudgets:
         requesters = self._cluster.occupancy.requesters_on(launcher.node)
         labels = next((x.labels for x in requesters if x.uid == launcher.requester_uid), None)
         other = next((x for x in budgets if labels and x != own and x.selects(labels)), None)
-        if other and (config := self._cluster.configs.get(launcher.key.config_ref)):
+        if other and (config := self._cluster.configs.get(launcher.config_ref)):
             text = (
                 f"PodDisruptionBudget {own.name} would let a drain evict bound launchers, and so "
                 f"bypass {other.name}, which protects their requesters. Ours stays on them, and "

@@ -221,7 +221,7 @@ class Launchers:
             namespace, (launcher, at) = cluster.fma.switched.popitem()
             configs = (each for each in cluster.configs if each.namespace == namespace)
             self.templates_changed(cluster.keys_of(configs))
-            config = cluster.configs.get(launcher.key.config_ref)
+            config = cluster.configs.get(launcher.config_ref)
             # A standby may have seen the switch long before it led.
             if config and now < at + SWITCH_SECONDS:
                 self._context.events.append(switch_event(config, launcher))
